@@ -1,0 +1,1 @@
+"""The built-in plugins. They use nothing but what `tokenweir` exports."""

@@ -1,0 +1,153 @@
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenweir import Endpoint, Event, Exchange, Reject, Reply, hookimpl
+from tokenweir_plugins.field_paths import MISSING, Needed, Paths, look_up, split
+
+_REQUEST_FIELDS = ("response_fields", "requested_fields")
+_MAX_PATHS = 256
+_MAX_PATH_LENGTH = 256
+_NATIVE = ("native", "native_embeddings")
+
+_CHUNK: Needed = {
+    **dict.fromkeys(("id", "object", "created", "model"), True),
+    "choices": {"index": True, "delta": {"role": True}, "finish_reason": True},
+}
+_NATIVE_FRAME: Needed = {"index": True, "stop": True}
+_TYPED_EVENT: Needed = dict.fromkeys(
+    (
+        "type",
+        "sequence_number",
+        "index",
+        "item_id",
+        "output_index",
+        "content_index",
+        "summary_index",
+        "annotation_index",
+    ),
+    True,
+)
+# The member in which a typed event holds the reply, or as much of it as there is.
+_REPLY_MEMBER = {"responses": "response", "messages": "message"}
+
+ByEndpoint = list[str] | dict[Endpoint, list[str]]
+
+
+@dataclass
+class FilterFields:
+    """Cut replies down to the fields that the request, or the operator, names."""
+
+    keep: ByEndpoint = field(default_factory=list)
+    drop: ByEndpoint = field(default_factory=list)
+
+    @hookimpl
+    def on_request(self, exchange: Exchange) -> None:
+        self._requested(exchange)
+
+    @hookimpl
+    def on_response(self, exchange: Exchange, reply: Reply) -> None:
+        filters = self._filters(exchange)
+        if filters and not reply.is_error:
+            for each in filters:
+                reply.json = each.whole(reply.json)
+
+    @hookimpl
+    def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+        filters = self._filters(exchange)
+        return _filtered(filters, events) if filters else events
+
+    def _filters(self, exchange: Exchange) -> list["_Filter"]:
+        """The operator's go first, so that a request cannot win back what they remove."""
+        endpoint = exchange.endpoint
+        filters = []
+        if paths := _for_endpoint(self.keep, endpoint):
+            filters.append(_Filter("keep", paths, endpoint))
+        if paths := _for_endpoint(self.drop, endpoint):
+            filters.append(_Filter("drop", paths, endpoint))
+        if paths := self._requested(exchange):
+            filters.append(_Filter("flat" if endpoint in _NATIVE else "keep", paths, endpoint))
+        return filters
+
+    def _requested(self, exchange: Exchange) -> list[str]:
+        # Looked for in every hook: an earlier plugin may have answered before our on_request.
+        key = ("filter_fields", id(self))
+        for name in _REQUEST_FIELDS:
+            if name in exchange.body:
+                paths = _checked(name, exchange.body.pop(name))
+                exchange.state[key] = exchange.state.get(key, []) + paths
+        requested: list[str] = exchange.state.get(key, [])
+        return requested
+
+
+async def _filtered(filters: list["_Filter"], events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+    async for event in events:
+        if event.json and not event.is_error:
+            for each in filters:
+                event.json = each.chunk(event.json)
+        yield event
+
+
+class _Filter:
+    def __init__(
+        self, action: Literal["keep", "drop", "flat"], paths: list[str], endpoint: Endpoint
+    ) -> None:
+        self._action = action
+        self._paths = paths
+        self._endpoint = endpoint
+        self._dotted = [path for path in paths if "." in path and "/" not in path]
+        self._trees: dict[tuple[str, ...], Paths] = {}
+
+    def whole(self, json: Any) -> Any:
+        if self._action == "flat" and isinstance(json, list):
+            return [self.whole(each) for each in json]
+        if self._action == "flat" and not _is_openai_style(json):
+            found = {path: look_up(json, split(path, json)) for path in self._paths}
+            return {path: value for path, value in found.items() if value is not MISSING}
+        return self._apply(json, None)
+
+    def chunk(self, json: dict[str, Any]) -> Any:
+        if self._endpoint in _NATIVE and not _is_openai_style(json):
+            if self._action != "flat":
+                return self._apply(json, _NATIVE_FRAME)
+            return self.whole(json) if json.get("stop") is True else json
+        return self._apply(json, _CHUNK if "type" not in json else _TYPED_EVENT)
+
+    def _apply(self, json: Any, needed: Needed | None) -> Any:
+        literal = tuple(path for path in self._dotted if isinstance(json, dict) and path in json)
+        if literal not in self._trees:
+            paths = [split(path, json) for path in self._paths]
+            self._trees[literal] = Paths(paths if needed is None else self._for_chunks(paths))
+        tree = self._trees[literal]
+        return tree.drop(json, needed) if self._action == "drop" else tree.keep(json, needed)
+
+    def _for_chunks(self, paths: list[list[str]]) -> list[list[str]]:
+        """Paths are written for whole replies, so add where a stream has the same things."""
+        if member := _REPLY_MEMBER.get(self._endpoint):
+            return paths + [[member, *path] for path in paths]
+        return paths + [["delta" if name == "message" else name for name in path] for path in paths]
+
+
+def _is_openai_style(json: Any) -> bool:
+    """Servers other than llama.cpp answer /completions and /embeddings as they do under /v1."""
+    return isinstance(json, dict) and ("choices" in json or json.get("object") == "list")
+
+
+def _for_endpoint(option: ByEndpoint, endpoint: Endpoint) -> list[str]:
+    if isinstance(option, dict):
+        return option.get(endpoint, [])
+    return option if endpoint == "chat" else []
+
+
+def _checked(name: str, paths: Any) -> list[str]:
+    if paths is None:
+        return []
+    if not isinstance(paths, list) or not all(isinstance(path, str) for path in paths):
+        example = '["choices/message/content", "usage"]'
+        raise Reject(
+            f"{name} must be a list of paths, such as {example}", 400, name, "invalid_type"
+        )
+    if len(paths) > _MAX_PATHS or any(len(path) > _MAX_PATH_LENGTH for path in paths):
+        message = f"{name} takes at most {_MAX_PATHS} paths of {_MAX_PATH_LENGTH} characters"
+        raise Reject(message, 400, name, "invalid_value")
+    return paths

@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenweir import Exchange, Reject, hookimpl
+from tokenweir_plugins.extensions import EXTENSION_FIELDS, GENERATING, refuse_rival_constraints
+
+
+@dataclass
+class MergeNvext:
+    """Move the sampling and guided_* fields of `nvext` to the root of the request."""
+
+    prefer: Literal["nvext", "root"] = "nvext"
+
+    @hookimpl
+    def on_request(self, exchange: Exchange) -> None:
+        body = exchange.body
+        if exchange.endpoint not in GENERATING:
+            return
+        nvext = body.get("nvext")
+        if isinstance(nvext, dict) and not EXTENSION_FIELDS.isdisjoint(nvext):
+            for name in [name for name in nvext if name in EXTENSION_FIELDS]:
+                value = nvext.pop(name)
+                if value is not None and (self.prefer == "nvext" or body.get(name) is None):
+                    body[name] = value
+            if not nvext:
+                del body["nvext"]
+        if EXTENSION_FIELDS.isdisjoint(body):
+            return
+        refuse_rival_constraints(body)
+        least, most = body.get("min_tokens"), exchange.max_output_tokens
+        if isinstance(least, int | float) and most is not None and least > most:
+            message = f"min_tokens must not be above max_tokens ({most}), got {least}"
+            raise Reject(message, param="min_tokens", code="invalid_value")

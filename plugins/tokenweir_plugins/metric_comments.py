@@ -1,0 +1,78 @@
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenweir import Event, Exchange, Reply, Stats, TokenMetrics, carries_output, hookimpl
+from tokenweir_plugins.extensions import GENERATING
+
+_ANNOTATION = "llm_metrics"
+
+
+@dataclass
+class MetricComments:
+    """Report token counts: in a comment after each chunk of a stream, or in headers."""
+
+    when: Literal["requested", "always"] = "requested"
+
+    @hookimpl
+    def on_request(self, exchange: Exchange) -> None:
+        if self._is_wanted(exchange):
+            exchange.running_usage = True
+
+    @hookimpl
+    def on_response(self, exchange: Exchange, reply: Reply) -> None:
+        stats = exchange.stats
+        counted = exchange.endpoint in GENERATING or stats.input_tokens is not None
+        if not (counted and self._is_wanted(exchange)) or reply.status >= 300:
+            return
+        if stats.input_tokens is not None:
+            reply.headers["X-LLM-Input-Tokens"] = str(stats.input_tokens)
+        reply.headers["X-LLM-Output-Tokens"] = str(stats.output_tokens)
+        reply.headers["X-LLM-Duration-Ms"] = str(_milliseconds(stats.duration))
+        if stats.estimated:
+            reply.headers["X-LLM-Estimated"] = "true"
+
+    @hookimpl
+    def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+        wanted = exchange.endpoint in GENERATING and self._is_wanted(exchange)
+        return _with_comments(exchange.stats, events) if wanted else events
+
+    def _is_wanted(self, exchange: Exchange) -> bool:
+        # Looked for in every hook: an earlier plugin may have answered before our on_request.
+        nvext = exchange.body.get("nvext")
+        annotations = nvext.get("annotations") if isinstance(nvext, dict) else None
+        if nvext and isinstance(annotations, list) and _ANNOTATION in annotations:
+            exchange.state[_ANNOTATION] = True
+            nvext["annotations"] = [name for name in annotations if name != _ANNOTATION]
+            if not nvext["annotations"]:
+                del nvext["annotations"]
+            if not nvext:
+                del exchange.body["nvext"]
+        return self.when == "always" or _ANNOTATION in exchange.state
+
+
+async def _with_comments(stats: Stats, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+    reported = 0
+    async for event in events:
+        # Read before the yield, since later plugins may edit the event.
+        total = stats.output_tokens
+        has_tokens = total > reported and carries_output(event.json)
+        yield event
+        if has_tokens:
+            metrics = TokenMetrics(stats.input_tokens, total, total - reported, stats.estimated)
+            reported = total
+            yield Event(comments=[metrics.to_comment()])
+    last = TokenMetrics(
+        stats.input_tokens,
+        stats.output_tokens,
+        max(0, stats.output_tokens - reported),
+        stats.estimated,
+        ttft_ms=_milliseconds(stats.ttft),
+        itl_ms=_milliseconds(stats.itl),
+        duration_ms=_milliseconds(stats.duration),
+    )
+    yield Event(comments=[last.to_comment()])
+
+
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 3)

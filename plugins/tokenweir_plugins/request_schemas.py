@@ -1,0 +1,226 @@
+"""JSON Schemas of chat, completions and embeddings requests.
+
+Alternatives are written as type lists and if/then, never anyOf, so that each failure points at
+one field and one rule.
+"""
+
+from typing import Any
+
+Schema = dict[str, Any]
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
+
+def _of(*types: str, **rules: Any) -> Schema:
+    """A value of one of these types. Null always stands for a field left out."""
+    return {"type": [*types, "null"], **rules}
+
+
+def _between(kind: str, minimum: float, maximum: float) -> Schema:
+    return _of(kind, minimum=minimum, maximum=maximum)
+
+
+def _given(schema: Schema) -> Schema:
+    return {**schema, "type": [kind for kind in schema["type"] if kind != "null"]}
+
+
+def _object(required: dict[str, Schema] | None = None, **optional: Schema) -> Schema:
+    needed = {name: _given(schema) for name, schema in (required or {}).items()}
+    return _of("object", required=list(needed), properties=needed | optional)
+
+
+def _array(item: Schema, **rules: Any) -> Schema:
+    return _of("array", items=_given(item), **rules)
+
+
+def _one_of(*values: str) -> Schema:
+    return _of("string", enum=[*values, None])
+
+
+def _when(name: str, value: str, **required: Schema) -> Schema:
+    """If the member `name` is `value`, these members are required too."""
+    condition = {"type": "object", "required": [name], "properties": {name: {"const": value}}}
+    return {"if": condition, "then": _object(required)}
+
+
+_TEXT = _of("string")
+_FLAG = _of("boolean")
+_ANY_OBJECT = _of("object")
+_TEXTS = _array(_TEXT)
+_TOKEN = {"type": "integer", "minimum": 0}
+
+_EXTENSIONS = {
+    "ignore_eos": _FLAG,
+    "min_tokens": _of("integer", minimum=0),
+    "top_k": _of("integer", minimum=-1),
+    "min_p": _between("number", 0, 1),
+    "repetition_penalty": _of("number", exclusiveMinimum=0),
+    "guided_json": _of("object", "string"),
+    "guided_regex": _TEXT,
+    "guided_choice": _TEXTS,
+    "guided_grammar": _TEXT,
+    "guided_decoding_backend": _TEXT,
+    "guided_whitespace_pattern": _TEXT,
+}
+
+
+def request_schemas(strict: bool, roles: list[str]) -> dict[str, Schema]:
+    """The schema for each endpoint. `strict` adds the rules that only OpenAI itself enforces."""
+    common = {"model": _TEXT, "user": _TEXT, "response_fields": _TEXTS, "requested_fields": _TEXTS}
+    shared = common | _generation(strict)
+    prompt = _prompt(strict)
+    schemas = {
+        "chat": _object({"messages": _messages(strict, roles)}, **shared, **_chat(strict)),
+        "completions": _object(
+            {"prompt": prompt},
+            **shared,
+            best_of=_between("integer", 0, 20),
+            echo=_FLAG,
+            logprobs=_between("integer", 0, 5) if strict else _logprobs_of_completions(),
+            suffix=_TEXT,
+        ),
+        "embeddings": _object(
+            {"input": prompt | ({"maxItems": 2048, "minLength": 1} if strict else {})},
+            **common,
+            nvext=_object(annotations=_TEXTS),
+            dimensions=_of("integer", minimum=1),
+            encoding_format=_one_of("float", "base64") if strict else _TEXT,
+        ),
+    }
+    if strict:
+        for schema in schemas.values():
+            schema["required"].append("model")
+            schema["properties"]["model"] = _given(_TEXT)
+            schema["additionalProperties"] = False
+    else:
+        # vLLM takes `messages` for embeddings and `prompt_embeds` for completions.
+        for endpoint, other in (("embeddings", "messages"), ("completions", "prompt_embeds")):
+            schema = schemas[endpoint]
+            (name,) = schema.pop("required")
+            schema["properties"][name] = prompt
+            schema["if"] = {"not": {"required": [other]}}
+            schema["then"] = _object({name: _of("string", "array")})
+    return schemas
+
+
+def _logprobs_of_completions() -> Schema:
+    # Clients that share code with chat send `false` here.
+    return _of("integer", "boolean", minimum=0, maximum=5)
+
+
+def _generation(strict: bool) -> dict[str, Schema]:
+    bias = {"type": "number", "minimum": -100, "maximum": 100}
+    stop = _of("string", "array", items={"type": "string"})
+    return {
+        "temperature": _between("number", 0, 2),
+        "top_p": _between("number", 0, 1),
+        "frequency_penalty": _between("number", -2, 2),
+        "presence_penalty": _between("number", -2, 2),
+        "n": _between("integer", 1, 128),
+        "max_tokens": _of("integer", minimum=0 if strict else -1),
+        "seed": _between("integer", -(2**63), 2**63 - 1) if strict else _of("integer"),
+        "stop": stop | {"minItems": 1, "maxItems": 4} if strict else stop,
+        "stream": _FLAG,
+        "stream_options": _object(include_usage=_FLAG, continuous_usage_stats=_FLAG),
+        # llama.cpp also takes a list of pairs, and `false` to ban a token.
+        "logit_bias": _of(
+            "object", additionalProperties=bias, propertyNames={"pattern": "^[0-9]+$"}
+        )
+        if strict
+        else _of("object", "array", additionalProperties=bias | {"type": ["number", "boolean"]}),
+        **_EXTENSIONS,
+        "nvext": _object(None, **_EXTENSIONS, annotations=_TEXTS),
+    }
+
+
+def _prompt(strict: bool) -> Schema:
+    item = {"type": ["string", "integer", "array"], "minimum": 0, "minItems": 1, "items": _TOKEN}
+    if not strict:
+        # llama.cpp mixes text with tokens, and takes objects for images.
+        item |= {"type": ["string", "integer", "array", "object"]}
+        item |= {"items": {"type": ["integer", "string"], "minimum": 0}}
+    return _of("string", "array", minItems=1, items=item)
+
+
+def _messages(strict: bool, roles: list[str]) -> Schema:
+    parts = {
+        "text": _TEXT,
+        "refusal": _TEXT,
+        "image_url": _object({"url": _TEXT}),
+        "input_audio": _object({"data": _TEXT, "format": _TEXT}) if strict else _ANY_OBJECT,
+        "file": _ANY_OBJECT,
+    }
+    if not strict:
+        parts["image_url"] |= {"type": ["object", "string"]}
+    part = _object({"type": _one_of(*parts) if strict else _TEXT})
+    part["allOf"] = [_when("type", kind, **{kind: schema}) for kind, schema in parts.items()]
+    if not strict:
+        part["type"] = ["object", "string"]
+    arguments = _TEXT if strict else _of("string", "object")
+    function = _object({"name": _TEXT}, arguments=arguments)
+    call = _object({"id": _TEXT, "type": _TEXT} if strict else None, function=function)
+    message = _object(
+        {"role": _of("string", enum=[*ROLES, *roles])},
+        content=_of("string", "array", items=_given(part)),
+        name=_TEXT,
+        refusal=_TEXT,
+        audio=_ANY_OBJECT,
+        function_call=function,
+        tool_calls=_array(call),
+        tool_call_id=_TEXT,
+    )
+    content = _of("string", "array")
+    message["if"] = {"required": ["role"], "properties": {"role": {"enum": list(ROLES[:3])}}}
+    message["then"] = _object({"content": content})
+    if strict:
+        message["allOf"] = [_when("role", "tool", tool_call_id=_TEXT, content=content)]
+        message["properties"]["annotations"] = _of("array")
+        message["additionalProperties"] = False
+    return _array(message, minItems=1)
+
+
+def _chat(strict: bool) -> dict[str, Schema]:
+    name = _of("string", pattern="^[a-zA-Z0-9_-]{1,64}$") if strict else _of("string", minLength=1)
+    function = _object({"name": name}, description=_TEXT, parameters=_ANY_OBJECT, strict=_FLAG)
+    tool = _object({"type": _one_of("function", "custom") if strict else _TEXT})
+    tool |= _when("type", "function", function=function)
+    # "any" is Mistral's word for "required".
+    modes = ["none", "auto", "required"] + ([] if strict else ["any"])
+    tool_choice = _of(
+        "string", "object", allOf=[{"if": {"type": "string"}, "then": {"enum": modes}}]
+    )
+    tool_choice |= _when("type", "function", function=_object({"name": _TEXT}))
+    formats = _one_of("text", "json_object", "json_schema") if strict else _TEXT
+    response_format = _object({"type": formats}, json_schema=_object(schema=_ANY_OBJECT))
+    metadata = _ANY_OBJECT
+    if strict:
+        response_format |= _when("type", "json_schema", json_schema=_object({"name": name}))
+        value = {"type": "string", "maxLength": 512}
+        metadata = _of(
+            "object", maxProperties=16, propertyNames={"maxLength": 64}, additionalProperties=value
+        )
+    else:
+        # llama.cpp also reads a schema that stands beside `type`.
+        response_format |= _when("type", "json_schema", json_schema=_ANY_OBJECT)
+        response_format["if"]["not"] = {"required": ["schema"]}
+    fields = {
+        "max_completion_tokens": _of("integer", minimum=0 if strict else -1),
+        "logprobs": _FLAG,
+        "top_logprobs": _between("integer", 0, 20),
+        "tools": _array(tool),
+        "tool_choice": tool_choice,
+        "parallel_tool_calls": _FLAG,
+        "functions": _array(function, **({"minItems": 1, "maxItems": 128} if strict else {})),
+        "function_call": _of("string", "object"),
+        "response_format": response_format,
+        "metadata": metadata,
+        "modalities": _TEXTS,
+        "store": _FLAG,
+    }
+    texts = ("reasoning_effort", "verbosity", "service_tier", "safety_identifier")
+    texts_for_cache = ("prompt_cache_key", "prompt_cache_retention")
+    objects = ("audio", "prediction", "web_search_options", "prompt_cache_options", "moderation")
+    if strict:
+        fields |= dict.fromkeys(texts + texts_for_cache, _TEXT) | dict.fromkeys(
+            objects, _ANY_OBJECT
+        )
+    return fields

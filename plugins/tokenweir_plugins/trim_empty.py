@@ -1,0 +1,134 @@
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokenweir import (
+    Event,
+    Exchange,
+    Reject,
+    Reply,
+    carries_output,
+    choices_of,
+    hookimpl,
+    is_blank,
+)
+
+log = logging.getLogger("tokenweir.trim_empty")
+_ENDPOINTS = ("chat", "completions")
+# A backend that sends blank chunks as its heartbeat must not fill our memory with them.
+_MAX_HELD = 256
+
+
+@dataclass
+class TrimEmpty:
+    """Remove the blank chunks at the start and end of each choice of a stream."""
+
+    interior: bool = False
+    on_empty: Literal["pass", "error"] = "pass"
+
+    @hookimpl
+    def on_response(self, exchange: Exchange, reply: Reply) -> None:
+        if exchange.endpoint not in _ENDPOINTS or reply.is_error:
+            return
+        choices = choices_of(reply.json)
+        # A reply that was filtered down to its other fields is not a blank one.
+        has_text_field = any("text" in each or "content" in _said(each) for each in choices)
+        if has_text_field and not carries_output(reply.json):
+            self._found_blank_reply(exchange)
+
+    @hookimpl
+    def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+        return self._trim(exchange, events) if exchange.endpoint in _ENDPOINTS else events
+
+    async def _trim(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+        trimmer = _Trimmer(self.interior)
+        is_blank_so_far = True
+        # A client that stops reading at the finish reason would miss an error sent after it.
+        endings: list[Event] = []
+        async for event in events:
+            kept = trimmer.push(event)
+            if is_blank_so_far:
+                if exchange.stats.ttft is not None or carries_output(event.json) or event.is_error:
+                    is_blank_so_far = False
+                    kept = endings + kept
+                elif self.on_empty == "error" and event.json and len(endings) < _MAX_HELD:
+                    endings += kept
+                    continue
+            for each in kept:
+                yield each
+        if is_blank_so_far:
+            self._found_blank_reply(exchange)
+        for each in trimmer.unsent_openers():
+            yield each
+
+    def _found_blank_reply(self, exchange: Exchange) -> None:
+        log.warning("Request %s got a blank reply", exchange.id)
+        if self.on_empty == "error":
+            raise Reject("The model's reply was blank.", 502, code="blank_reply")
+
+
+class _Trimmer:
+    def __init__(self, interior: bool) -> None:
+        self._interior = interior
+        #: The choices that have had output and are not finished.
+        self._flowing: set[Any] = set()
+        #: The choices of which the client has had a chunk.
+        self._introduced: set[Any] = set()
+        #: For each choice not yet introduced, a blank chunk (that with the role) and its role.
+        self._openers: dict[Any, tuple[Event, Any]] = {}
+        #: Blank chunks that are interior if more output follows, and trailing if none does.
+        self._held: dict[Any, list[Event]] = {}
+
+    def push(self, event: Event) -> list[Event]:
+        """The events to send now that `event` has come."""
+        chunk = event.json
+        if is_blank(chunk) and not (event.comments or event.event):
+            self._hold(event)
+            return []
+        kept: list[Event] = []
+        for choice in choices_of(chunk):
+            index = choice.get("index", 0)
+            if index not in self._introduced:
+                self._introduce(choice, index)
+            is_idle = index in self._held or index not in self._flowing
+            if is_idle and carries_output({"choices": [choice]}):
+                self._flowing.add(index)
+                kept += self._held.pop(index, ())
+            if choice.get("finish_reason"):
+                self._flowing.discard(index)
+                self._held.pop(index, None)
+        kept.append(event)
+        return kept
+
+    def unsent_openers(self) -> list[Event]:
+        """A choice that was blank throughout, with no finish reason, still has to appear."""
+        return list(dict.fromkeys(event for event, _ in self._openers.values()))
+
+    def _hold(self, event: Event) -> None:
+        flowing = []
+        for choice in choices_of(event.json) or [{}]:
+            index = choice.get("index", 0)
+            _, role = self._openers.get(index, (None, None))
+            if index in self._flowing:
+                flowing.append(index)
+            elif choice and index not in self._introduced and not role:
+                self._openers[index] = (event, _said(choice).get("role"))
+        # A chunk that also opens another choice stays out, or that choice's role would come twice.
+        if flowing and not self._interior and len(flowing) >= len(event.json["choices"]):
+            held = self._held.setdefault(flowing[0], [])
+            if len(held) < _MAX_HELD:
+                held.append(event)
+
+    def _introduce(self, choice: dict[str, Any], index: Any) -> None:
+        self._introduced.add(index)
+        _, role = self._openers.pop(index, (None, None))
+        delta = _said(choice)
+        if role and not delta.get("role"):
+            delta.pop("role", None)
+            choice["delta"] = {"role": role, **delta}
+
+
+def _said(choice: dict[str, Any]) -> dict[str, Any]:
+    said = choice.get("delta") or choice.get("message")
+    return said if isinstance(said, dict) else {}

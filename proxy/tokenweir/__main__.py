@@ -1,0 +1,3 @@
+from tokenweir.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Where requests go: routing, replicas, connections and the embedded engine's supervisor."""

@@ -1,0 +1,83 @@
+"""What the proxy reports about its backends: their models, health and metrics."""
+
+import asyncio
+import glob
+from typing import Any
+
+from tokenweir import jsonio
+from tokenweir.backends.connection import StoredAnswer
+from tokenweir.backends.routing import Router
+from tokenweir.errors import Failure
+from tokenweir.exchange import Exchange
+from tokenweir.headers import Headers, media_type
+from tokenweir.metrics import PREFIX
+
+
+async def list_models(router: Router, exchange: Exchange, query: str) -> StoredAnswer:
+    """Answer /v1/models or /v1/models/ID."""
+    wanted = exchange.path[len("/v1/models/") :]
+    first, *others = router.pools.values()
+    entries: list[dict[str, Any]] | None = None
+    if not others and not router.routes and (first.is_embedded or not first.declared_models):
+        # Nothing to merge, so the client gets the server's own words, or its refusal.
+        listing = await first.listing(exchange.headers, query)
+        entries = first.remember(listing)
+        if not wanted or listing.status != 200:
+            return StoredAnswer(listing.status, listing.headers, listing._bytes or b"")
+    if entries is None:
+        entries = await _merged_models(router, exchange.headers)
+    json: Any = {"object": "list", "data": entries}
+    if wanted:
+        json = next((entry for entry in entries if entry["id"] == wanted), None)
+        if json is None:
+            raise router.not_found(wanted)
+    return StoredAnswer(200, Headers({"Content-Type": "application/json"}), jsonio.dumps(json))
+
+
+async def _merged_models(router: Router, client: Headers) -> list[dict[str, Any]]:
+    """The names that a request can use, each described by the backend that it leads to."""
+    lists = await asyncio.gather(*(pool.models(client) for pool in router.pools.values()))
+    described = {
+        (name, entry["id"]): entry
+        for name, entries in zip(router.pools, lists, strict=True)
+        for entry in entries
+    }
+    aliases = [name for route in router.routes for name in route.models if not glob.has_magic(name)]
+    merged = []
+    for model in dict.fromkeys([*aliases, *(model for _, model in described)]):
+        if route := router.match(model):
+            stop = route.destinations[0]
+            entry = described.get((stop.backend, stop.upstream_model or model))
+            if entry or model in aliases:
+                merged.append({**(entry or router.pools[stop.backend].entry(model)), "id": model})
+    return merged
+
+
+async def health(router: Router) -> tuple[int, dict[str, Any]]:
+    """The status and body of /health: 200 as soon as any backend proves to be ready."""
+    checks = [asyncio.ensure_future(replica.is_ready()) for replica in router.replicas]
+    try:
+        for check in asyncio.as_completed(checks):
+            if await check:
+                return 200, {"status": "ok"}
+    finally:
+        for unfinished in checks:
+            unfinished.cancel()
+    return 503, {"status": "unavailable", **Failure("No backend is ready.", 503).json}
+
+
+async def upstream_metrics(router: Router, client: Headers) -> bytes:
+    """A sole upstream's own series, so that dashboards made for it keep working."""
+    upstreams = [replica for replica in router.replicas if replica.url]
+    if len(upstreams) != 1:
+        return b""
+    try:
+        reply = await upstreams[0].get("/metrics", client)
+    except Failure:
+        return b""
+    if reply.status != 200 or media_type(reply.headers) != "text/plain":
+        return b""
+    # If it is another tokenweir, its series would clash with ours.
+    ours = tuple(start + PREFIX.encode() for start in (b"", b"# HELP ", b"# TYPE "))
+    lines = (reply._bytes or b"").splitlines()
+    return b"".join(line + b"\n" for line in lines if not line.startswith(ours))

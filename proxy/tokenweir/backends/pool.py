@@ -1,0 +1,86 @@
+"""A backend: its replicas, and the models that it lists."""
+
+import time
+from typing import Any
+
+from tokenweir.backends.connection import Connection
+from tokenweir.backends.dialects import models_in
+from tokenweir.backends.replica import Replica
+from tokenweir.backends.supervisor import Engine
+from tokenweir.config import Timeouts, UpstreamOptions
+from tokenweir.engine.options import EngineOptions
+from tokenweir.errors import Failure
+from tokenweir.headers import Headers
+from tokenweir.reply import Reply
+
+
+class Pool:
+    def __init__(
+        self, name: str, options: UpstreamOptions | EngineOptions, timeouts: Timeouts
+    ) -> None:
+        self.name = name
+        self.replicas: list[Replica]
+        if isinstance(options, EngineOptions):
+            self.replicas = [Engine(name, options, timeouts)]
+            self.declared_models = [options.model_id]
+        else:
+            self.replicas = [
+                Replica(name, address, Connection(name, timeouts), options.api_key, options.dialect)
+                for address in options.addresses
+            ]
+            self.declared_models = options.models
+        self.holds_key = any(replica.holds_key for replica in self.replicas)
+        #: What the server listed when it was last asked.
+        self.listed_models: list[str] = []
+        self.listed_at = float("-inf")
+        self._turn = 0
+
+    @property
+    def is_embedded(self) -> bool:
+        return isinstance(self.replicas[0], Engine)
+
+    @property
+    def device(self) -> str | None:
+        engine = self.replicas[0]
+        return engine.device if isinstance(engine, Engine) else None
+
+    def serves(self, model: str) -> bool:
+        return model in self.declared_models or model in self.listed_models
+
+    def least_busy_first(self) -> list[Replica]:
+        if len(self.replicas) == 1:
+            return self.replicas
+        # Equally busy replicas take turns.
+        self._turn = turn = (self._turn + 1) % len(self.replicas)
+        return sorted(self.replicas[turn:] + self.replicas[:turn], key=Replica.busyness)
+
+    async def listing(self, client: Headers, query: str = "") -> Reply:
+        """/v1/models of the first replica that answers."""
+        *others, last = self.least_busy_first()
+        for replica in others:
+            try:
+                return await replica.get("/v1/models", client, query)
+            except Failure:
+                continue
+        return await last.get("/v1/models", client, query)
+
+    async def models(self, client: Headers) -> list[dict[str, Any]]:
+        """What the server lists now, and what the config says that it has."""
+        try:
+            listing = await self.listing(client)
+        except Failure:
+            entries = []
+        else:
+            entries = self.remember(listing)
+        named = {entry["id"] for entry in entries}
+        return entries + [self.entry(model) for model in self.declared_models if model not in named]
+
+    def remember(self, listing: Reply) -> list[dict[str, Any]]:
+        entries = models_in(listing)
+        if listing.status == 200:
+            self.listed_models = [entry["id"] for entry in entries]
+            self.listed_at = time.monotonic()
+        return entries
+
+    def entry(self, model: str) -> dict[str, Any]:
+        return {"id": model, "object": "model", "created": 0, "owned_by": self.name}

@@ -1,0 +1,144 @@
+"""One server behind a backend: its key, its load, and what it is known to be."""
+
+import asyncio
+import logging
+import time
+
+from tokenweir import headers
+from tokenweir.backends.address import Address
+from tokenweir.backends.connection import Answer, Connection
+from tokenweir.backends.dialects import recognise
+from tokenweir.endpoints import Target
+from tokenweir.errors import Failure, Unreachable
+from tokenweir.headers import Headers
+from tokenweir.reply import Reply
+
+log = logging.getLogger("tokenweir")
+_PROBE_TIMEOUT = 3.0
+_AVOID_AFTER_FAILURE = 5.0
+# A server can be swapped between two requests with no outage that we notice.
+_TRUST_DIALECT = 60.0
+_RETRY_UNKNOWN_DIALECT = 10.0
+
+
+class Replica:
+    def __init__(
+        self,
+        backend_name: str,
+        address: Address,
+        connection: Connection,
+        api_key: str | None = None,
+        dialect: str = "auto",
+    ) -> None:
+        self.backend_name = backend_name
+        self.address = address
+        self.url: str | None = address.url
+        self.holds_key = bool(api_key or address.basic_auth or address.query)
+        #: Requests on their way here that have no answer yet.
+        self.in_flight = 0
+        self._connection = connection
+        self._api_key = api_key
+        self._failed_at: float | None = None
+        self._dialect_is_set = dialect != "auto"
+        self._dialect = dialect if self._dialect_is_set else None
+        self._identify_after = 0.0
+        self._identifying = asyncio.Lock()
+
+    def busyness(self) -> tuple[bool, int]:
+        """Sorts the replica to try first to the front."""
+        failed_at = self._failed_at
+        avoided = failed_at is not None and time.monotonic() - failed_at < _AVOID_AFTER_FAILURE
+        return avoided, self.in_flight + self._connection.open_answers
+
+    async def send(
+        self, method: str, target: Target, query: str, sent: Headers, body: bytes
+    ) -> Answer:
+        if self._api_key and target.path.startswith("/v1/messages"):
+            sent.setdefault("x-api-key", self._api_key)
+        return await self._request(method, target.wire_path, query, sent, body)
+
+    async def get(self, path: str, client: Headers, query: str = "") -> Reply:
+        """Ask the server about itself, with the client's credentials if we hold none."""
+        sent = Headers() if self.holds_key else headers.credentials_in(client)
+        if version := client.get("anthropic-version"):
+            sent["anthropic-version"] = version
+        try:
+            async with asyncio.timeout(_PROBE_TIMEOUT):
+                answer = await self._request("GET", path, query, sent, b"")
+                try:
+                    return Reply._from_wire(await answer.read_all(), answer.status, answer.headers)
+                finally:
+                    answer.close()
+        except TimeoutError:
+            message = f"Backend {self.backend_name} did not answer {path} in time."
+            raise Failure(message, 504, code="backend_timeout") from None
+
+    async def is_ready(self) -> bool:
+        try:
+            return (await self.get("/v1/models", Headers())).status < 500
+        except Failure:
+            return False
+
+    async def identify(self, client: Headers, insist: bool = True) -> str | None:
+        """The server's dialect. Unless told to `insist`, a recent failure to learn it stands."""
+        if self._dialect_is_set:
+            return self._dialect
+        if time.monotonic() < self._identify_after and (self._dialect or not insist):
+            return self._dialect
+        if self._dialect and self._identifying.locked():
+            return self._dialect
+        asked_at = time.monotonic()
+        async with self._identifying:
+            if asked_at < self._identify_after and (self._dialect or not insist):
+                return self._dialect
+            return await self._learn_dialect(client)
+
+    async def _learn_dialect(self, client: Headers) -> str | None:
+        refused = False
+        try:
+            listing = await self.get("/v1/models", client)
+            refused = listing.status in (401, 403)
+            found = await recognise(self.address.url, listing, lambda path: self.get(path, client))
+        except Unreachable:
+            raise
+        except Failure:
+            found = None
+        if found and found != self._dialect:
+            log.info("Backend %s at %s has the dialect %s", self.backend_name, self.url, found)
+        self._dialect = found or self._dialect
+        wait = _TRUST_DIALECT if self._dialect else _RETRY_UNKNOWN_DIALECT
+        self._identify_after = time.monotonic() + wait
+        # A client with a wrong key should hear that from the server.
+        return self._dialect or ("generic" if refused else None)
+
+    async def _request(
+        self, method: str, path: str, query: str, sent: Headers, body: bytes
+    ) -> Answer:
+        if self._api_key:
+            sent.setdefault("Authorization", f"Bearer {self._api_key}")
+        elif self.address.basic_auth:
+            sent.setdefault("Authorization", self.address.basic_auth)
+        url = self.address.join(path, query)
+        try:
+            answer = await self._connection.request(method, url, sent, body)
+        except Failure as failure:
+            if self._failed_at is None:
+                log.warning("%s (%s)", failure.message, self.url or "embedded")
+            self._failed_at = time.monotonic()
+            self._forget_dialect()
+            raise
+        self._failed_at = None
+        if answer.status == 502:
+            # A gateway in between is reporting the outage.
+            self._identify_after = 0.0
+        return answer
+
+    def _forget_dialect(self) -> None:
+        if not self._dialect_is_set:
+            self._dialect, self._identify_after = None, 0.0
+
+    async def start(self) -> None:
+        """Get ready to serve. A server that someone else runs needs nothing."""
+
+    async def close(self) -> None:
+        await self._connection.close()

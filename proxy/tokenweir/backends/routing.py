@@ -1,0 +1,104 @@
+"""From the model that a client names to the replicas to try."""
+
+import asyncio
+import time
+from fnmatch import fnmatchcase
+
+from tokenweir.backends.pool import Pool
+from tokenweir.backends.replica import Replica
+from tokenweir.config import Config, Destination, Route
+from tokenweir.errors import Reject, StartupError
+from tokenweir.exchange import Exchange
+
+_RELIST_AFTER = 2.0
+_MODELS_IN_MESSAGE = 30
+
+
+class Router:
+    def __init__(self, config: Config) -> None:
+        self.pools = {
+            name: Pool(name, options, config.timeouts) for name, options in config.backends.items()
+        }
+        self.routes = config.routes
+        self._direct = {name: Route([], [Destination(name)], config.chain) for name in self.pools}
+        self._sole = next(iter(self._direct.values())) if len(self.pools) == 1 else None
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [replica for pool in self.pools.values() for replica in pool.replicas]
+
+    def knows(self, model: str) -> bool:
+        """Whether the config or a backend names this model, rather than only a client."""
+        return (
+            model in self.pools
+            or any(pool.serves(model) for pool in self.pools.values())
+            or any(model in route.models for route in self.routes)
+        )
+
+    def match(self, model: str | None) -> Route | None:
+        """The route for a model, going by what the backends last listed."""
+        for route in self.routes:
+            if any(model == each or fnmatchcase(model or "", each) for each in route.models):
+                return route
+        if self.routes:
+            return None
+        if self._sole or model is None:
+            return self._sole
+        serving = (name for name, pool in self.pools.items() if pool.serves(model))
+        return self._direct.get(next(serving, model) if model not in self.pools else model)
+
+    async def route(self, model: str | None, exchange: Exchange) -> Route:
+        route = self.match(model)
+        if route is None and not self.routes:
+            stale_before = time.monotonic() - _RELIST_AFTER
+            stale = [
+                pool
+                for pool in self.pools.values()
+                if pool.listed_at < stale_before and not pool.is_embedded
+            ]
+            await asyncio.gather(*(pool.models(exchange.headers) for pool in stale))
+            route = self.match(model)
+        if route is None and model is None and exchange.endpoint == "other":
+            route = self._sole
+        if route is None:
+            raise self.not_found(model)
+        return route
+
+    def not_found(self, model: str | None) -> Reject:
+        names = [each for route in self.routes for each in route.models] or [
+            each
+            for pool in self.pools.values()
+            for each in (pool.name, *pool.declared_models, *pool.listed_models)
+        ]
+        names = list(dict.fromkeys(names))
+        shown = ", ".join(names[:_MODELS_IN_MESSAGE])
+        more = " and more (see /v1/models)" if len(names) > _MODELS_IN_MESSAGE else ""
+        problem = "No model was named" if model is None else f"There is no model {model[:200]!r}"
+        return Reject(f"{problem}. The models are: {shown}{more}.", 404, "model", "model_not_found")
+
+    def holds_key(self, route: Route) -> bool:
+        return any(self.pools[stop.backend].holds_key for stop in route.destinations)
+
+    def attempts(self, route: Route) -> list[tuple[Replica, str | None]]:
+        """Each replica to try, in order, with the name that the model has there."""
+        return [
+            (replica, stop.upstream_model)
+            for stop in route.destinations
+            for replica in self.pools[stop.backend].least_busy_first()
+        ]
+
+    def refuse_loops(self, port: int) -> None:
+        for replica in self.replicas:
+            if replica.address.is_local(port):
+                raise StartupError(
+                    f"backend {replica.backend_name} is at {replica.url}, which is where "
+                    "tokenweir itself would listen; choose another port with --port"
+                )
+
+    async def start(self) -> None:
+        # One after another, so that progress bars and claims on GPU memory do not collide.
+        for replica in self.replicas:
+            await replica.start()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(replica.close() for replica in self.replicas))

@@ -1,0 +1,95 @@
+"""Which endpoint a path names, however it is spelt."""
+
+import functools
+import posixpath
+import re
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import unquote
+
+Endpoint = Literal[
+    "chat",
+    "completions",
+    "embeddings",
+    "responses",
+    "messages",
+    "rerank",
+    "audio",
+    "tokenize",
+    "native",
+    "native_embeddings",
+    "models",
+    "other",
+]
+
+# The fields that bound the output, strongest first. The first standard one is set by default.
+OUTPUT_LIMIT_FIELDS: dict[Endpoint, tuple[str, ...]] = {
+    "chat": ("max_completion_tokens", "max_tokens", "n_predict"),
+    "completions": ("max_tokens", "max_completion_tokens", "n_predict"),
+    "responses": ("max_output_tokens", "max_tokens", "max_completion_tokens", "n_predict"),
+    "messages": ("max_tokens",),
+    "native": ("n_predict", "max_completion_tokens", "max_tokens"),
+}
+GENERATING = frozenset(OUTPUT_LIMIT_FIELDS)
+
+_INFERENCE: dict[str, Endpoint] = {
+    "/chat/completions": "chat",
+    "/completions": "completions",
+    "/embeddings": "embeddings",
+    "/responses": "responses",
+    "/messages": "messages",
+    "/rerank": "rerank",
+    "/reranking": "rerank",
+    "/audio/speech": "audio",
+    "/audio/transcriptions": "audio",
+    "/audio/translations": "audio",
+    "/tts": "audio",
+    "/tokenize": "tokenize",
+    "/detokenize": "tokenize",
+    "/apply-template": "tokenize",
+    "/messages/count_tokens": "tokenize",
+    "/chat/completions/input_tokens": "tokenize",
+    "/responses/input_tokens": "tokenize",
+    "/completion": "native",
+    "/infill": "native",
+    "/embedding": "native_embeddings",
+}
+# Without /v1, llama.cpp answers these two in its own format.
+_NATIVE_WHEN_BARE: dict[str, Endpoint] = {
+    "/completions": "native",
+    "/embeddings": "native_embeddings",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    endpoint: Endpoint
+    #: Decoded, without dot segments, doubled slashes or a trailing one.
+    path: str
+    #: The path to send on, percent-encoded.
+    wire_path: str
+    #: Whether it is served only if the passthrough rules allow it.
+    passthrough: bool = False
+
+
+@functools.lru_cache(maxsize=256)
+def classify(method: str, raw_path: str) -> Target:
+    path = posixpath.normpath("/" + unquote(raw_path).lstrip("/"))
+    folded = re.sub(r";[^/]*", "", path).lower().rstrip("/")
+    bare = re.sub(r"^/v\d+(?=/)", "", folded)
+    if method in ("GET", "HEAD"):
+        if folded in ("/v1/models", "/models") or folded.startswith("/v1/models/"):
+            return Target("models", path, raw_path)
+    elif method not in ("OPTIONS", "DELETE"):
+        if endpoint := _NATIVE_WHEN_BARE.get(folded) or _INFERENCE.get(bare):
+            return Target(endpoint, folded, folded)
+        # Under another prefix, such as Azure's /openai/deployments/NAME, it is still inference.
+        for ending, endpoint in _INFERENCE.items():
+            if folded.endswith(ending) and "/threads/" not in folded:
+                return Target(endpoint, path, raw_path, passthrough=True)
+    return Target("other", path, raw_path, passthrough=True)
+
+
+def climbs(raw_path: str) -> bool:
+    """Whether a path has `..` in it, which a backend might resolve differently from us."""
+    return ".." in re.split(r"[/\\;]", unquote(raw_path))

@@ -1,0 +1,1 @@
+"""The embedded engine. It runs in a child process; the proxy imports only `options`."""

@@ -1,0 +1,69 @@
+"""The engine's process: `python -m tokenweir.engine SOCKET OPTIONS`.
+
+It writes one line of JSON to stdout, with `device` once it is serving or with `error`, and lives
+until its stdin closes.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+from tokenweir import eventloop
+from tokenweir.engine.options import EngineOptions
+from tokenweir.errors import StartupError
+
+
+def _exit_with_parent(socket_path: str) -> None:
+    os.read(0, 1)
+    with contextlib.suppress(OSError):
+        os.unlink(socket_path)
+        os.rmdir(os.path.dirname(socket_path))
+    os._exit(0)
+
+
+async def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]) -> None:
+    from tokenweir.engine.sources import gguf_for
+
+    path = gguf_for(options.model)
+    try:
+        from tokenweir.engine.model import Model
+    except (ImportError, OSError, RuntimeError) as error:
+        raise StartupError(f"llama-cpp-python does not load; build it anew: {error}") from None
+    from tokenweir.engine.api import Api
+
+    model = Model(path, options)
+    await Api(model, options.model_id).listen(socket_path)
+    report(device=model.description)
+    await asyncio.Event().wait()
+
+
+def main() -> None:
+    socket_path, options = sys.argv[1], EngineOptions(**json.loads(sys.argv[2]))
+    threading.Thread(target=_exit_with_parent, args=(socket_path,), daemon=True).start()
+    # A service manager signals every process at once, and the proxy may still be draining.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("tokenweir").setLevel(logging.INFO)
+    # Libraries print too, so the report gets a copy of stdout and they get stderr.
+    to_proxy = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    # The generating thread takes the GIL back after each native call; do not keep it waiting.
+    sys.setswitchinterval(0.0005)
+
+    def report(**fields: str) -> None:
+        print(json.dumps(fields), file=to_proxy, flush=True)
+
+    try:
+        eventloop.run(_serve(socket_path, options, report))
+    except (StartupError, OSError) as error:
+        report(error=str(error))
+        os._exit(1)
+
+
+main()

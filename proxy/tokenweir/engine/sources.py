@@ -1,0 +1,150 @@
+"""From what the config names to a GGUF file on disk."""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tokenweir.engine.options import HUB_SOURCE
+from tokenweir.errors import StartupError, suggest
+
+log = logging.getLogger("tokenweir")
+# Part of each cached file's name: raise it when the converter's output changes.
+_CONVERSION = 1
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_DESCRIBES_MODEL = ("config.json", "generation_config.json", "model.safetensors.index.json")
+_DESCRIBES_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+def gguf_for(model: str) -> Path:
+    if source := HUB_SOURCE.fullmatch(model):
+        repo, file = source["repo"], source["file"]
+        with _hub_errors(repo):
+            return _hub_gguf(repo, file) if file else _hub_repo(repo)
+    path = Path(model)
+    if path.is_dir() and not (path / "config.json").exists():
+        return path / _only_gguf(model, [each.name for each in path.iterdir()])
+    if path.is_dir():
+        files = sorted(each for each in path.iterdir() if each.is_file())
+        state = [(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in files]
+        return _converted(path.resolve().name, repr(state), lambda: path)
+    with path.open("rb") as opened:
+        if opened.read(4) != b"GGUF":
+            raise StartupError(f"{path} is not a GGUF file; for safetensors, name their folder")
+    return path
+
+
+def _converted(name: str, identity: str, folder: Callable[[], Path]) -> Path:
+    """The cached conversion of `folder()`, which is called only if there is none yet."""
+    target = _cache_path(name, identity)
+    if target.exists():
+        return target
+    from tokenweir.engine.convert import convert
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            source, partial = folder(), target.with_suffix(".partial")
+            log.info("Converting %s, once, to %s", name, target)
+            try:
+                convert(source, partial, name)
+                with partial.open("rb") as written:
+                    os.fsync(written.fileno())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+    return target
+
+
+def _cache_path(name: str, identity: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    digest = hashlib.sha256(os.fsencode(f"{_CONVERSION} {identity}")).hexdigest()[:12]
+    return home / "tokenweir" / "models" / f"{name}-{digest}-Q8_0.gguf"
+
+
+def _hub_repo(repo: str) -> Path:
+    name = repo.partition("/")[2]
+    # Without asking the hub, so that a model that has run once starts offline.
+    if (cached := _cache_path(name, repo)).exists():
+        return cached
+    import huggingface_hub
+
+    info = huggingface_hub.model_info(repo)
+    files = [each.rfilename for each in info.siblings or ()]
+    weights = [each for each in files if re.fullmatch(r"model[^/]*\.safetensors", each)]
+    if not weights or "config.json" not in files:
+        return _hub_gguf(repo, _only_gguf(f"hf:{repo}", files))
+
+    def download() -> Path:
+        from tokenweir.engine.convert import check_convertible
+
+        log.info("Downloading %s", repo)
+        described = [each for each in files if each in _DESCRIBES_MODEL + _DESCRIBES_TOKENIZER]
+        folder = _download(repo, described, info.sha).parent
+        check_convertible(folder)  # Before gigabytes of weights.
+        _download(repo, weights, info.sha)
+        return folder
+
+    return _converted(name, repo, download)
+
+
+def _hub_gguf(repo: str, file: str) -> Path:
+    import huggingface_hub
+
+    files = [file]
+    if shards := _SHARD.search(file):
+        stem, count = file[: shards.start()], shards[1]
+        files = [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1)]
+    cached = [huggingface_hub.try_to_load_from_cache(repo, each) for each in files]
+    if all(isinstance(each, str) for each in cached):
+        return Path(str(cached[0]))
+    log.info("Downloading %s from %s", file, repo)
+    try:
+        return _download(repo, files)
+    except huggingface_hub.errors.RemoteEntryNotFoundError:
+        there = [each for each in huggingface_hub.list_repo_files(repo) if each.endswith(".gguf")]
+        raise StartupError(f"{repo} has no file {file}; {suggest(file, there)}") from None
+
+
+def _download(repo: str, files: list[str], revision: str | None = None) -> Path:
+    """Fetch the files, each with a progress bar, and return the path of the first."""
+    import huggingface_hub
+
+    paths = [huggingface_hub.hf_hub_download(repo, file, revision=revision) for file in files]
+    return Path(paths[0])
+
+
+def _only_gguf(source: str, files: list[str]) -> str:
+    models = sorted(
+        file
+        for file in files
+        if file.endswith(".gguf") and (not _SHARD.search(file) or "-00001-of-" in file)
+    )
+    if not models:
+        raise StartupError(f"{source} has neither a GGUF file nor config.json with safetensors")
+    if len(models) > 1:
+        raise StartupError(f"{source} has several models; add one of /{', /'.join(models)}")
+    return models[0]
+
+
+@contextlib.contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.GatedRepoError):
+            problem = "it is gated; accept its terms on huggingface.co and set HF_TOKEN"
+        elif isinstance(error, errors.RepositoryNotFoundError):
+            problem = "there is no such repository; if it is private, set HF_TOKEN"
+        else:
+            problem = str(error.__cause__ or error).strip().partition("\n")[0] or repr(error)
+        raise StartupError(f"cannot get {repo} from Hugging Face: {problem}") from None

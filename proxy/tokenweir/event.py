@@ -1,0 +1,143 @@
+"""One server-sent event."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, Self
+
+from tokenweir import jsonio
+from tokenweir.content import reports_error
+from tokenweir.payload import UNPARSED, Payload
+
+_LINE_END = re.compile(rb"\r\n|\r|\n")
+_ONLY_DATA: tuple[None, None, list[str]] = (None, None, [])
+
+
+class Event(Payload):
+    """An event of a stream. One that no plugin changed is sent on byte for byte."""
+
+    __slots__ = ("_fields_as_read", "_frame", "_other_lines", "comments", "event", "id")
+
+    event: str | None
+    id: str | None
+    comments: list[str]
+    _frame: bytes | None
+    _fields_as_read: tuple[str | None, str | None, list[str]]
+    _other_lines: tuple[bytes, ...]
+
+    def __init__(
+        self,
+        data: str | None = None,
+        *,
+        json: Any = None,
+        event: str | None = None,
+        id: str | None = None,
+        comments: Iterable[str] = (),
+    ) -> None:
+        self.data = data
+        if json is not None:
+            self._bytes = jsonio.dumps(json)
+            self.json = json
+        self.event = event
+        self.id = id
+        self.comments = [comments] if isinstance(comments, str) else list(comments)
+        self._other_lines = ()
+
+    @property
+    def data(self) -> str | None:
+        """The text of the `data:` lines; None when there are none, as in a comment."""
+        data = self._current_bytes()
+        return None if data is None else data.decode(errors="replace")
+
+    @data.setter
+    def data(self, text: str | None) -> None:
+        self._bytes = None if text is None else text.encode(errors="backslashreplace")
+        self._json = UNPARSED
+        self._lent = False
+        self._frame = None
+
+    @property
+    def is_error(self) -> bool:
+        """Whether this event reports an error, in any server's spelling."""
+        if self.event == "error" or reports_error(self._peek()):
+            return True
+        return any(line.startswith(b"error:") for line in self._other_lines)
+
+    def __repr__(self) -> str:
+        fields = {"data": self.data, "event": self.event, "id": self.id, "comments": self.comments}
+        return f"Event({', '.join(f'{k}={v!r}' for k, v in fields.items() if v)})"
+
+    @classmethod
+    def _from_data_line(cls, line: bytes) -> Self:
+        """The usual frame, a single `data: ` line, without the cost of the general case."""
+        self = cls.__new__(cls)
+        self._frame = line + b"\n\n"
+        self._bytes = line[6:]
+        self._json = UNPARSED
+        self._lent = False
+        self.event = self.id = None
+        self.comments = []
+        self._other_lines = ()
+        self._fields_as_read = _ONLY_DATA
+        return self
+
+    @classmethod
+    def _from_frame(cls, frame: bytes) -> Self:
+        self = cls()
+        data, other = [], []
+        # bytes.splitlines knows CR and LF alone, where str.splitlines would cut at U+2028.
+        for line in frame.removeprefix(b"\xef\xbb\xbf").splitlines():
+            name, _, value = line.partition(b":")
+            value = value.removeprefix(b" ")
+            if name == b"data":
+                data.append(value)
+            elif name == b"event":
+                self.event = value.decode(errors="replace")
+            elif name == b"id":
+                self.id = value.decode(errors="replace")
+            elif name:
+                other.append(line)
+            elif line:
+                self.comments.append(value.decode(errors="replace"))
+        self._bytes = b"\n".join(data) if data else None
+        self._other_lines = tuple(other)
+        self._frame = frame
+        self._fields_as_read = (self.event, self.id, self.comments.copy())
+        return self
+
+    def _encode(self, after_id: bool = False) -> bytes:
+        data = self._current_bytes()
+        if (
+            data is self._bytes
+            and self._frame is not None
+            and (self.event, self.id, self.comments) == self._fields_as_read
+        ):
+            return self._frame
+        frame = b"".join([line + b"\n" for line in self._other_lines])
+        for comment in self.comments:
+            frame += _field(b": ", comment.encode(errors="backslashreplace"))
+        if self.event is not None:
+            frame += _field(b"event: ", _LINE_END.sub(b" ", self.event.encode()))
+        if self.id is not None:
+            frame += _field(b"id: ", _LINE_END.sub(b" ", self.id.encode()))
+        if data is not None:
+            if not data.isascii() and self._peek():
+                data = _escape_unicode_line_ends(data)
+            return frame + _field(b"data: ", data) + b"\n"
+        # Once a stream has carried `id:`, openai-python takes a frame without data for an event
+        # and fails on it. Left open, the comment becomes part of the next frame.
+        return frame if after_id and self.event is None else frame + b"\n"
+
+
+def _field(prefix: bytes, value: bytes) -> bytes:
+    if b"\n" in value or b"\r" in value:
+        value = _LINE_END.sub(b"\n" + prefix, value)
+    return prefix + value + b"\n"
+
+
+def _escape_unicode_line_ends(json: bytes) -> bytes:
+    """Clients built on httpx end a line at each of these characters."""
+    return (
+        json.replace(b"\xe2\x80\xa8", rb"\u2028")
+        .replace(b"\xe2\x80\xa9", rb"\u2029")
+        .replace(b"\xc2\x85", rb"\u0085")
+    )

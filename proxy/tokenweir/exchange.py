@@ -1,0 +1,106 @@
+"""One request and what is known of its answer: the object that every hook is given."""
+
+import itertools
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from multidict import CIMultiDict
+
+from tokenweir.endpoints import OUTPUT_LIMIT_FIELDS, Endpoint
+
+Outcome = Literal["ok", "answered", "rejected", "failed", "cancelled"]
+
+_ids = map(f"{os.urandom(6).hex()}{{:08x}}".format, itertools.count())
+
+
+@dataclass(slots=True)
+class Stats:
+    """Token counts and times in seconds. During a stream, they cover the events read so far."""
+
+    input_tokens: int | None = None
+    output_tokens: int = 0
+    cached_tokens: int | None = None
+    #: Whether `output_tokens` is the proxy's estimate rather than the backend's count.
+    estimated: bool = False
+    #: From the request's arrival to the first chunk with output. None for whole replies.
+    ttft: float | None = None
+    #: The mean time for each token after the first chunk.
+    itl: float | None = None
+    _started: float = field(default_factory=time.monotonic, repr=False)
+    _ended: float | None = field(default=None, repr=False)
+
+    @property
+    def duration(self) -> float:
+        """From the request's arrival to its end, or to now while it runs."""
+        return (self._ended or time.monotonic()) - self._started
+
+
+@dataclass(slots=True)
+class Backend:
+    """Where an attempt is going."""
+
+    name: str
+    #: The replica's base URL; None for an embedded model.
+    url: str | None
+    #: `await backend.identify()` gives the server's dialect, or None if it cannot be asked now.
+    identify: Callable[[], Awaitable[str | None]] = field(repr=False)
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    method: str
+    path: str
+    endpoint: Endpoint
+    headers: CIMultiDict[str] = field(default_factory=CIMultiDict, repr=False)
+    #: The request's JSON, or `{}` when it has none.
+    body: dict[str, Any] = field(default_factory=dict, repr=False)
+    id: str = field(default_factory=_ids.__next__)
+    #: The name of the client's key, for a plugin that authenticates clients to set.
+    key_name: str | None = None
+    #: Set from `on_forward` onwards.
+    backend: Backend | None = None
+    #: Added to whatever the client is sent, errors included.
+    response_headers: CIMultiDict[str] = field(default_factory=CIMultiDict, repr=False)
+    #: Room for plugins' notes on this exchange. All plugins share it.
+    state: dict[Any, Any] = field(default_factory=dict, repr=False)
+    stats: Stats = field(default_factory=Stats)
+    #: Set this before the request is sent to have exact `stats` at every chunk of a stream.
+    running_usage: bool = False
+    #: None until `on_finish`.
+    outcome: Outcome | None = None
+    _rerouted_to: str | None = field(default=None, repr=False)
+
+    @property
+    def max_output_tokens(self) -> int | None:
+        """The limit on output, in whichever field the endpoint uses. None is unlimited."""
+        for name in OUTPUT_LIMIT_FIELDS.get(self.endpoint, ()):
+            limit = self.body.get(name)
+            if isinstance(limit, int | float):
+                return int(limit) if 0 <= limit < float("inf") else None
+        return None
+
+    @max_output_tokens.setter
+    def max_output_tokens(self, limit: int | None) -> None:
+        names = OUTPUT_LIMIT_FIELDS.get(self.endpoint)
+        if not names:
+            return
+        # Servers differ on which field wins, so every one that is present gets the limit.
+        present = [name for name in names if self.body.get(name) is not None]
+        if self.endpoint != "chat":
+            present.append(names[0])
+        elif "max_completion_tokens" not in present:
+            present.append("max_tokens")
+        for name in present:
+            if limit is None:
+                self.body.pop(name, None)
+            else:
+                self.body[name] = limit
+
+    def reroute(self, model: str) -> None:
+        """From `on_request`: send the request to wherever `model` is served. The chain stays."""
+        if self.backend is not None:
+            raise RuntimeError("reroute() works in on_request only")
+        self.body["model"] = self._rerouted_to = model

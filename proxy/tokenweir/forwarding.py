@@ -1,0 +1,96 @@
+"""Send a request to the first of its route's replicas and fallbacks that can be reached."""
+
+import functools
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from tokenweir import headers, jsonio
+from tokenweir.backends.connection import Answer
+from tokenweir.backends.replica import Replica
+from tokenweir.chain import Chain, blame
+from tokenweir.endpoints import Target
+from tokenweir.errors import Reject, Unreachable
+from tokenweir.exchange import Backend, Exchange
+from tokenweir.intake import Intake
+from tokenweir.reply import Reply
+from tokenweir.usage import ExtraUsage, extra_usage
+
+
+@dataclass(slots=True)
+class Forwarder:
+    request: web.BaseRequest
+    target: Target
+    intake: Intake
+    exchange: Exchange
+    chain: Chain
+    #: What the last attempt asked for beyond the client's request.
+    extra_usage: ExtraUsage | None = None
+
+    async def forward(self, attempts: list[tuple[Replica, str | None]]) -> Answer | Reply:
+        """Try each replica, under the model name given with it."""
+        exchange = self.exchange
+        if len(attempts) > 1:
+            body, sent_headers = self._encode(), exchange.headers.copy()
+        first_failure: tuple[Unreachable, Backend | None] | None = None
+        for replica, upstream_model in attempts:
+            if first_failure:
+                exchange.headers = sent_headers.copy()
+                exchange.body = jsonio.loads(body) if self.intake.opaque is None else {}
+            if upstream_model is not None:
+                exchange.body["model"] = upstream_model
+            # Counted from now, so that requests which arrive together spread over the replicas.
+            replica.in_flight += 1
+            try:
+                return await self._attempt(replica)
+            except Unreachable as failure:
+                first_failure = first_failure or (failure, exchange.backend)
+            except _Declined as declined:
+                if not first_failure:
+                    raise declined.refusal from None
+            finally:
+                replica.in_flight -= 1
+        assert first_failure is not None
+        exchange.backend = first_failure[1]
+        raise first_failure[0]
+
+    async def _attempt(self, replica: Replica) -> Answer | Reply:
+        exchange = self.exchange
+        self.extra_usage = None
+        if replica.holds_key:
+            for name in headers.CREDENTIALS:
+                exchange.headers.popall(name, None)
+        identify = functools.partial(replica.identify, exchange.headers)
+        exchange.backend = Backend(replica.backend_name, replica.url, identify)
+        try:
+            reply = await self.chain.inbound("on_forward", exchange)
+        except Reject as refusal:
+            if type(refusal) is Reject:
+                raise _Declined(refusal) from None
+            raise
+        if reply is not None:
+            return reply
+        if exchange.endpoint in ("chat", "completions") and exchange.body.get("stream") is True:
+            dialect = await replica.identify(exchange.headers, insist=False)
+            self.extra_usage = extra_usage(exchange.body, dialect, exchange.running_usage)
+        body = self._encode()
+        query = self.request.raw_path.partition("?")[2]
+        sent_headers = headers.for_backend(exchange.headers)
+        return await replica.send(exchange.method, self.target, query, sent_headers, body)
+
+    def _encode(self) -> bytes:
+        try:
+            added = self.extra_usage.fields if self.extra_usage else None
+            return self.intake.encode(self.exchange, added)
+        except RecursionError:
+            raise Reject("The request body is nested too deeply.", code="invalid_json") from None
+        except TypeError as error:
+            suspects = self.chain.suspects("on_request", "on_forward")
+            raise blame(suspects, "on_request or on_forward", error) from None
+
+
+class _Declined(Exception):
+    """A plugin refused this backend. For a fallback that means "skip it", not "tell the client"."""
+
+    def __init__(self, refusal: Reject) -> None:
+        self.refusal = refusal

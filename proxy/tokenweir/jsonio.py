@@ -1,0 +1,53 @@
+"""JSON in and out, value for value.
+
+msgspec does the work. Real peers also send `-Infinity`, `NaN` and lone surrogates, which msgspec
+refuses; those documents take the standard library's slower path.
+"""
+
+import json
+import math
+from typing import Any, Self
+
+import msgspec
+
+
+class _NonFinite(float):
+    """A number that keeps its spelling, since msgspec writes a plain infinity as null."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = str(spelling)
+        return number
+
+
+def _read_float(spelling: str) -> float:
+    number = float(spelling)
+    return number if math.isfinite(number) else _NonFinite(spelling)
+
+
+def _write_other(value: object) -> msgspec.Raw:
+    if isinstance(value, _NonFinite):
+        return msgspec.Raw(value.spelling)
+    raise TypeError(f"{type(value).__name__} is not a JSON type")
+
+
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder(enc_hook=_write_other).encode
+
+
+def loads(data: bytes, errors: str = "strict") -> Any:
+    """Parse `data`, or raise ValueError. `errors` is what `bytes.decode` does with bad UTF-8."""
+    try:
+        return _decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        text = data.decode("utf-8-sig", errors)
+        return json.loads(text, parse_constant=_NonFinite, parse_float=_read_float)
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(value, separators=(",", ":")).encode()

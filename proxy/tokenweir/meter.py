@@ -1,0 +1,178 @@
+"""Measure a reply as it passes: its tokens, its timing, and whether it came to a proper end."""
+
+from typing import Any
+
+import msgspec
+
+from tokenweir import jsonio
+from tokenweir.content import carries_output, choice_has_output, choices_of, reports_error
+from tokenweir.endpoints import GENERATING
+from tokenweir.event import Event
+from tokenweir.exchange import Exchange
+from tokenweir.metrics import TokenGaps
+from tokenweir.reply import Reply
+
+Json = dict[str, Any]
+_LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop")
+_BYTES_PER_TOKEN = 4
+
+
+class _OnlyUsage(msgspec.Struct):
+    usage: Json | None = None
+
+
+class Meter:
+    def __init__(self, exchange: Exchange) -> None:
+        self._stats = exchange.stats
+        self._endpoint = exchange.endpoint
+        self.saw_output = False
+        self.saw_error = False
+        self.gaps: TokenGaps | None = None
+        self._saw_ending = False
+        self._is_finished: dict[Any, bool] = {}
+        self._last_choice: Any = 0
+        self._tokens_by_choice: dict[Any, int] = {}
+        self._last_output_at = 0.0
+        self._timed_tokens = 0
+        self._first_chunk_tokens = 0
+
+    @property
+    def complete(self) -> bool:
+        """Whether the reply so far is a finished one, even if no `[DONE]` follows."""
+        if self.saw_error or self._endpoint not in GENERATING:
+            return True
+        return all(self._is_finished.values()) if self._is_finished else self._saw_ending
+
+    @property
+    def blank(self) -> bool:
+        ended = self._saw_ending or any(self._is_finished.values())
+        return ended and self._endpoint in GENERATING and not (self.saw_output or self.saw_error)
+
+    def see_done(self) -> None:
+        self._saw_ending = True
+
+    def see_reply(self, reply: Reply) -> None:
+        if reply.status >= 300 or self._endpoint in ("models", "other"):
+            return
+        if self._endpoint not in GENERATING:
+            # An embeddings reply holds millions of numbers, and skipping them is much quicker.
+            try:
+                usage = msgspec.json.decode(reply._bytes or b"", type=_OnlyUsage).usage
+            except msgspec.DecodeError:
+                return
+            self._take_input(usage or {})
+            return
+        json = reply._peek()
+        if not json or not isinstance(json, dict):
+            return
+        self._saw_ending = True
+        self.saw_error = reports_error(json)
+        self.saw_output = carries_output(json)
+        tokens = self._read_counts(json)
+        if tokens is None and self.saw_output:
+            said = [choice.get("message") or choice.get("text") for choice in choices_of(json)]
+            tokens = _text_size(said or json.get("content") or json.get("output"))
+            self._stats.estimated = True
+        self._stats.output_tokens = tokens or 0
+
+    def see_event(self, event: Event, now: float) -> None:
+        chunk = event._peek()
+        choices = chunk.get("choices")
+        output = False
+        if choices and type(choices) is list:
+            for choice in choices:
+                if type(choice) is dict:
+                    self._last_choice = index = _count(choice.get("index")) or 0
+                    if choice.get("finish_reason"):
+                        self._is_finished[index] = True
+                    else:
+                        self._is_finished.setdefault(index, False)
+                    output = output or choice_has_output(choice)
+        else:
+            output = carries_output(chunk)
+            if chunk.get("stop") is True or chunk.get("type") in _LAST_EVENTS:
+                self._saw_ending = True
+        stats = self._stats
+        if output:
+            self.saw_output = stats.estimated = True
+            stats.output_tokens += 1
+        elif event.is_error:
+            self.saw_error = True
+        if "usage" in chunk or "timings" in chunk or not choices:
+            self._take_running_counts(chunk, of_one_choice=bool(choices))
+        if output:
+            self._time_output(now)
+
+    def _time_output(self, now: float) -> None:
+        stats = self._stats
+        if stats.ttft is None:
+            stats.ttft = now - stats._started
+            self._first_chunk_tokens = stats.output_tokens
+            self.gaps = TokenGaps()
+        elif self.gaps and (tokens := stats.output_tokens - self._timed_tokens) > 0:
+            self.gaps.add(now - self._last_output_at, tokens)
+            if (later := stats.output_tokens - self._first_chunk_tokens) > 0:
+                stats.itl = self.gaps.seconds / later
+        self._last_output_at = now
+        self._timed_tokens = stats.output_tokens
+
+    def _take_running_counts(self, chunk: Json, of_one_choice: bool) -> None:
+        stats = self._stats
+        if chunk.get("type") == "message_start":
+            # Its output count is a placeholder.
+            self._read_counts(_object(chunk.get("message")))
+            return
+        tokens = self._read_counts(_object(chunk.get("response")) or chunk)
+        # Some servers fill every chunk's usage with zeros.
+        if tokens is None or (tokens == 0 and self.saw_output):
+            return
+        # With n > 1, running counts and all of llama.cpp's are for one choice; others are totals.
+        index = self._last_choice if "choices" in chunk else _count(chunk.get("index")) or 0
+        running = index in self._tokens_by_choice or not self._is_finished.get(index)
+        if "timings" in chunk or "tokens_predicted" in chunk or (of_one_choice and running):
+            self._tokens_by_choice[index] = tokens
+            tokens = sum(self._tokens_by_choice.values())
+        elif stats.estimated and self.gaps and tokens > self._first_chunk_tokens:
+            stats.itl = self.gaps.seconds / (tokens - self._first_chunk_tokens)
+        stats.output_tokens = tokens
+        stats.estimated = False
+
+    def _read_counts(self, json: Json) -> int | None:
+        """Note the input counts that `json` reports, and return its output count."""
+        stats = self._stats
+        if usage := _object(json.get("usage")):
+            self._take_input(usage)
+            return _count(usage.get("completion_tokens", usage.get("output_tokens")))
+        timings = _object(json.get("timings"))
+        if (computed := _count(timings.get("prompt_n"))) is not None:
+            stats.cached_tokens = _count(timings.get("cache_n"))
+            stats.input_tokens = computed + (stats.cached_tokens or 0)
+        stats.input_tokens = _count(json.get("tokens_evaluated")) or stats.input_tokens
+        return _count(json.get("tokens_predicted", timings.get("predicted_n")))
+
+    def _take_input(self, usage: Json) -> None:
+        stats = self._stats
+        tokens = _count(usage.get("prompt_tokens", usage.get("input_tokens")))
+        if tokens is None:
+            return
+        details = _object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+        cached = _count(details.get("cached_tokens"))
+        if self._endpoint == "messages":
+            # Anthropic's input_tokens leaves out what the cache read or wrote.
+            cached = _count(usage.get("cache_read_input_tokens"))
+            tokens += (cached or 0) + (_count(usage.get("cache_creation_input_tokens")) or 0)
+        stats.input_tokens = tokens or stats.input_tokens or 0
+        if cached is not None:
+            stats.cached_tokens = cached
+
+
+def _object(value: Any) -> Json:
+    return value if type(value) is dict else {}
+
+
+def _count(value: Any) -> int | None:
+    return value if type(value) is int and 0 <= value < 2**53 else None
+
+
+def _text_size(said: Any) -> int:
+    return max(1, len(jsonio.dumps(said)) // _BYTES_PER_TOKEN)

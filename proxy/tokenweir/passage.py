@@ -1,0 +1,209 @@
+"""One request's way through the proxy, from its first byte to `on_finish`."""
+
+import asyncio
+import logging
+import time
+
+from aiohttp import web
+
+from tokenweir import access, headers, jsonio, shapes
+from tokenweir.backends.catalog import list_models
+from tokenweir.backends.connection import Answer, StoredAnswer
+from tokenweir.backends.routing import Router
+from tokenweir.chain import blame
+from tokenweir.config import Config
+from tokenweir.endpoints import GENERATING, Target
+from tokenweir.errors import Failure, Reject, StreamCut
+from tokenweir.exchange import Exchange, Outcome
+from tokenweir.forwarding import Forwarder
+from tokenweir.intake import read_request
+from tokenweir.meter import Meter
+from tokenweir.metrics import Metrics
+from tokenweir.relay import Relay
+from tokenweir.reply import Reply
+from tokenweir.usage import ExtraUsage
+
+log = logging.getLogger("tokenweir")
+_HUNG_UP = 499  # As nginx logs it.
+
+
+class Passage:
+    def __init__(
+        self,
+        config: Config,
+        router: Router,
+        metrics: Metrics,
+        request: web.BaseRequest,
+        target: Target,
+    ) -> None:
+        self._config = config
+        self._router = router
+        self._metrics = metrics
+        self._request = request
+        self._target = target
+        self._exchange = Exchange(
+            request.method, target.path, target.endpoint, request.headers.copy()
+        )
+        self._meter = Meter(self._exchange)
+        self._chain = config.chain
+        self._model: str | None = None
+        self._extra_usage: ExtraUsage | None = None
+        self._answer: Answer | None = None
+        self._stream: web.StreamResponse | None = None
+        self._success: Outcome = "ok"
+        # Stands unless the exchange gets to some other end.
+        self._ending: tuple[Outcome, int] = ("cancelled", _HUNG_UP)
+
+    async def run(self) -> web.StreamResponse:
+        self._metrics.in_flight += 1
+        try:
+            self._answer = answer = await self._obtain_answer()
+            return await self._deliver(answer)
+        except Exception as error:
+            return self._fail(error)
+        finally:
+            self._metrics.in_flight -= 1
+            if self._answer is not None:
+                self._answer.close()
+            self._finish()
+
+    async def _obtain_answer(self) -> Answer:
+        request, exchange, router = self._request, self._exchange, self._router
+        intake = await read_request(request, exchange, self._config.max_body)
+        self._model = intake.model
+        if exchange.endpoint == "models":
+            reply = await self._chain.inbound("on_request", exchange)
+            if reply is not None:
+                return self._answer_with(reply)
+            return await list_models(router, exchange, request.raw_path.partition("?")[2])
+        route = await router.route(intake.model, exchange)
+        self._chain = route.chain
+        access.check(self._config, request, self._target, router.holds_key(route))
+        reply = await route.chain.inbound("on_request", exchange)
+        if reply is not None:
+            return self._answer_with(reply)
+        if exchange._rerouted_to is not None:
+            route = await router.route(exchange._rerouted_to, exchange)
+            access.check(self._config, request, self._target, router.holds_key(route))
+        forwarder = Forwarder(request, self._target, intake, exchange, self._chain)
+        answer = await forwarder.forward(router.attempts(route))
+        self._extra_usage = forwarder.extra_usage
+        return self._answer_with(answer) if isinstance(answer, Reply) else answer
+
+    def _answer_with(self, reply: Reply) -> Answer:
+        """A plugin's reply as a backend would have sent it, which leaves the plugin's own as is."""
+        self._success = "answered"
+        exchange, reply_headers = self._exchange, headers.for_client(reply.headers)
+        if self._wants_stream() and not reply.is_error:
+            reply_headers["Content-Type"] = "text/event-stream"
+            body = shapes.as_stream(exchange, reply.json)
+        else:
+            body = reply._current_bytes() or b""
+        return StoredAnswer(reply.status, reply_headers, body)
+
+    def _wants_stream(self) -> bool:
+        return self._exchange.endpoint in GENERATING and self._exchange.body.get("stream") is True
+
+    async def _deliver(self, answer: Answer) -> web.StreamResponse:
+        """The answer decides how it is relayed: a request for a stream may get a JSON error."""
+        is_json = headers.is_json(answer.headers)
+        if self._exchange.method == "HEAD":
+            return await self._deliver_opaque(answer)
+        if headers.media_type(answer.headers) == "text/event-stream" or (
+            not is_json and answer.status == 200 and self._wants_stream()
+        ):
+            return await self._deliver_events(answer)
+        if self._exchange.endpoint in ("audio", "other") and not (
+            is_json and (answer.length or 0) <= self._config.max_body
+        ):
+            return await self._deliver_opaque(answer)
+        reply = Reply._from_wire(await answer.read_all(), answer.status, answer.headers)
+        answer.close()
+        self._meter.see_reply(reply)
+        return self._respond(await self._chain.outbound(self._exchange, reply))
+
+    def _respond(self, reply: Reply) -> web.Response:
+        try:
+            body = reply._current_bytes()
+        except TypeError as error:
+            raise blame(self._chain.suspects("on_response"), "on_response", error) from None
+        if body is not reply._bytes and not headers.is_json(reply.headers):
+            reply.headers["Content-Type"] = "application/json"
+        reply.headers.update(self._exchange.response_headers)
+        reply.headers.popall("Content-Length", None)
+        response = web.Response(body=body, status=reply.status, headers=reply.headers)
+        self._end_with(reply.status)
+        return response
+
+    async def _deliver_events(self, answer: Answer) -> web.StreamResponse:
+        answer.headers["X-Accel-Buffering"] = "no"
+        self._stream = response = web.StreamResponse(status=answer.status, headers=answer.headers)
+        relay = Relay(self._exchange, answer, self._meter, self._extra_usage, self._config)
+        try:
+            await relay.run(self._chain, self._request, response)
+        finally:
+            # Clients hang up as soon as they have read the end, which is no cancellation.
+            if relay.error is not None:
+                self._end_in(relay.error)
+            elif relay.ended:
+                self._end_with(502 if self._meter.saw_error else answer.status)
+        return response
+
+    async def _deliver_opaque(self, answer: Answer) -> web.StreamResponse:
+        """Audio and files are relayed as they come. Plugins see the status and headers."""
+        bodiless = Reply._from_wire(b"", answer.status, answer.headers)
+        reply = await self._chain.outbound(self._exchange, bodiless)
+        if reply._current_bytes():
+            return self._respond(reply)
+        reply.headers.update(self._exchange.response_headers)
+        self._stream = response = web.StreamResponse(status=reply.status, headers=reply.headers)
+        response.content_length = answer.length
+        await response.prepare(self._request)
+        while data := await answer.read():
+            await response.write(data)
+        self._end_with(reply.status)
+        return response
+
+    def _fail(self, error: Exception) -> web.StreamResponse:
+        transport = self._request.transport
+        if isinstance(error, ConnectionError) and (transport is None or transport.is_closing()):
+            raise asyncio.CancelledError from error
+        if not isinstance(error, Reject):
+            log.error("Request %s failed", self._exchange.id, exc_info=error)
+            error = Failure("The proxy failed; see its log.", 500, code="internal_error")
+        self._end_in(error)
+        if self._stream is not None and self._stream.prepared:
+            # Too late for a status. A body that lacks its end is all that can show the failure.
+            if transport is not None:
+                transport.close()
+            return self._stream
+        return error_response(error, self._exchange.response_headers)
+
+    def _end_with(self, status: int) -> None:
+        failed = status >= 400 or self._meter.saw_error
+        self._ending = ("failed" if failed and self._success == "ok" else self._success, status)
+
+    def _end_in(self, error: Reject) -> None:
+        self._ending = ("failed" if isinstance(error, Failure) else "rejected", error.status)
+        if isinstance(error, StreamCut):
+            log.warning("Request %s: %s", self._exchange.id, error.message)
+        elif error._plugin and not isinstance(error, Failure):
+            self._metrics.rejections.labels(error._plugin).inc()
+
+    def _finish(self) -> None:
+        exchange, meter = self._exchange, self._meter
+        exchange.outcome, status = self._ending
+        exchange.stats._ended = time.monotonic()
+        served = exchange.outcome == "ok" or meter.saw_output
+        model = self._metrics.model_label(self._model, self._router.knows, served)
+        self._metrics.record(exchange, model, status, meter.blank, meter.gaps)
+        self._chain.finish(exchange)
+
+
+def error_response(error: Reject, more_headers: headers.Headers | None = None) -> web.Response:
+    response = web.Response(
+        body=jsonio.dumps(error.json), status=error.status, content_type="application/json"
+    )
+    response.headers.update(more_headers or {})
+    response.headers.update(error.headers)
+    return response

@@ -1,0 +1,115 @@
+"""Carry an event stream from its source, through the meter and the chain, to the client."""
+
+import time
+from collections.abc import AsyncGenerator
+
+from aiohttp import web
+
+from tokenweir import shapes, sse
+from tokenweir.backends.connection import Answer
+from tokenweir.chain import Chain, StreamStages
+from tokenweir.config import Config
+from tokenweir.errors import Reject, StreamCut
+from tokenweir.event import Event
+from tokenweir.exchange import Exchange
+from tokenweir.meter import Meter
+from tokenweir.outlet import Outlet
+from tokenweir.usage import ExtraUsage
+
+
+class Relay:
+    def __init__(
+        self,
+        exchange: Exchange,
+        answer: Answer,
+        meter: Meter,
+        extra_usage: ExtraUsage | None,
+        config: Config,
+    ) -> None:
+        self._exchange = exchange
+        self._answer = answer
+        self._meter = meter
+        self._extra_usage = extra_usage
+        self._config = config
+        #: Why the stream ended in an error event of ours, if it did.
+        self.error: Reject | None = None
+        #: Whether the last event has been handed to the client's connection.
+        self.ended = False
+        # A plugin may end the stream before its source does, and then the terminator is ours.
+        self._terminator = shapes.DONE if exchange.endpoint in shapes.ENDS_WITH_DONE else b""
+        self._client_gone = False
+
+    async def run(
+        self, chain: Chain, request: web.BaseRequest, response: web.StreamResponse
+    ) -> None:
+        outlet = Outlet(response, self._config.timeouts.keepalive)
+        source = self._events(outlet)
+        stages = StreamStages(chain)
+        try:
+            events = await stages.connect(self._exchange, source)
+            response.headers.update(self._exchange.response_headers)
+            await response.prepare(request)
+            try:
+                async for event in events:
+                    if outlet.put(event):
+                        await self._flush(outlet)
+            except Exception as error:
+                if self._client_gone:
+                    raise ConnectionResetError from error
+                if error is not self.error:
+                    self.error = stages.blame(error)
+            # Before the last write, which a slow client may hold up: generation stops now.
+            self._answer.close()
+            if self.error is not None:
+                outlet.put(shapes.error_event(self._exchange.endpoint, self.error))
+            self.ended = True
+            await outlet.end(b"" if self.error else self._terminator)
+        finally:
+            outlet.close()
+            self._answer.close()
+            await stages.close()
+            if not getattr(source, "ag_running", False):
+                await source.aclose()
+
+    async def _flush(self, outlet: Outlet) -> None:
+        try:
+            await outlet.flush()
+        except ConnectionError:
+            self._client_gone = True
+            raise
+
+    async def _events(self, outlet: Outlet) -> AsyncGenerator[Event, None]:
+        answer, meter, extra_usage = self._answer, self._meter, self._extra_usage
+        framer = sse.Framer(self._config.max_body)
+        try:
+            while True:
+                data = await answer.read()
+                now = time.monotonic()
+                for event in framer.feed(data) if data else framer.finish():
+                    if not event._peek():
+                        if sse.is_done(event):
+                            meter.see_done()
+                            self._terminator = event._encode()
+                            answer.expect_end()
+                            return
+                        if sse.is_keepalive(event):
+                            outlet.put(event)
+                            continue
+                    meter.see_event(event, now)
+                    if extra_usage is None or extra_usage.hide(event):
+                        yield event
+                if not data:
+                    break
+                if not answer.at_end:
+                    outlet.note_read(now)
+                    await self._flush(outlet)
+            self._terminator = b""
+            if not meter.complete:
+                raise StreamCut("The backend's stream ended before the reply was finished.")
+        except StreamCut as cut:
+            self._terminator = b""
+            # After an error event of the backend's own, a second one would only hide it.
+            if not meter.saw_error:
+                # Kept here, so that the client hears of it even if a plugin catches it.
+                self.error = cut
+                raise

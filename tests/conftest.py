@@ -1,0 +1,104 @@
+import contextlib
+import itertools
+import sys
+import textwrap
+
+import pytest
+import yaml
+from hypothesis import settings
+
+from harness import Upstream, client_for
+from tokenweir.config import load_config
+from tokenweir.server import running
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SMALL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+_PLUGIN_PREAMBLE = """\
+import asyncio
+from dataclasses import dataclass, field
+from tokenweir import *
+seen = []
+"""
+
+
+@pytest.fixture
+async def stack():
+    async with contextlib.AsyncExitStack() as opened:
+        yield opened
+
+
+@pytest.fixture
+def new_upstream(stack):
+    async def start():
+        upstream = await Upstream().start()
+        stack.push_async_callback(upstream.stop)
+        return upstream
+
+    return start
+
+
+@pytest.fixture
+async def upstream(new_upstream):
+    return await new_upstream()
+
+
+@pytest.fixture
+def proxy(stack, upstream, tmp_path):
+    """Start a proxy with these config keys, in front of `upstream` unless they name backends."""
+
+    async def start(plugins=None, backend=None, **keys):
+        backends = {"up": {"url": upstream.url, **(backend or {})}}
+        path = tmp_path / "config.yaml"
+        keys = {"listen": {"port": 0}, "backends": backends, "plugins": plugins, **keys}
+        path.write_text(yaml.safe_dump(keys, sort_keys=False))
+        served = await stack.enter_async_context(running(load_config(path)))
+        return await stack.enter_async_context(client_for(served.url))
+
+    return start
+
+
+class PluginFile(str):
+    @property
+    def seen(self):
+        """The list `seen` of the loaded file, in which its hooks leave notes."""
+        modules = list(sys.modules.values())
+        return next(each for each in modules if vars(each).get("__file__") == self).seen
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    """Write a plugin file, and return its path."""
+    numbers = itertools.count()
+
+    def write(source):
+        path = tmp_path.resolve() / f"plugin{next(numbers)}.py"
+        path.write_text(_PLUGIN_PREAMBLE + textwrap.dedent(source))
+        return PluginFile(path)
+
+    return write
+
+
+@pytest.fixture
+def recorder(plugin):
+    """A plugin that keeps each finished exchange in `.seen`."""
+    return plugin("""
+        @hookimpl
+        def on_finish(exchange):
+            seen.append(exchange)
+    """)
+
+
+@pytest.fixture(scope="session")
+def small_gguf():
+    from tokenweir.engine.sources import gguf_for
+
+    return gguf_for(SMALL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def random_gguf(tmp_path_factory):
+    from random_model import write_random_model
+
+    return write_random_model("tiny", tmp_path_factory.mktemp("model") / "tiny.gguf")

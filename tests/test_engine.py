@@ -1,0 +1,251 @@
+"""The embedded engine with a real model, through the command and the official client."""
+
+import asyncio
+
+import openai
+import pytest
+
+from conftest import SMALL_MODEL
+from harness import client_for
+from servers import TOKENWEIR, started
+
+pytestmark = pytest.mark.model
+MODEL_ID = SMALL_MODEL.removeprefix("hf:")
+CAPITALS = {
+    "France": "Paris",
+    "Japan": "Tokyo",
+    "Italy": "Rome",
+    "Germany": "Berlin",
+    "Spain": "Madrid",
+    "Russia": "Moscow",
+    "Egypt": "Cairo",
+    "Greece": "Athens",
+}
+COUNTING = {"prompt": "1, 2, 3, 4,", "temperature": 0}
+
+
+def ask(question):
+    return [{"role": "user", "content": question}]
+
+
+FRANCE = {"messages": ask("What is the capital of France?"), "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with started(*TOKENWEIR, "serve", "--model", SMALL_MODEL) as running:
+        yield running
+
+
+@pytest.fixture
+async def client(server):
+    async with client_for(server.url) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def sdk(server):
+    async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as opened:
+        yield opened
+
+
+async def complete(client, **fields):
+    result = await client.post("/v1/completions", fields)
+    assert result.status == 200, result.body
+    return result.json["choices"][0]["text"]
+
+
+async def test_lists_its_model_and_says_where_it_runs(server, sdk):
+    assert [model.id async for model in sdk.models.list()] == [MODEL_ID]
+    assert (await sdk.models.retrieve(MODEL_ID)).owned_by == "tokenweir"
+    assert f"serving on {server.url}/v1" in server.output
+    assert "(on CPU" in server.output or "(on GPU" in server.output
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_eight_clients_at_once_each_get_their_own_answer(sdk, stream):
+    async def answer(country):
+        options = {"model": MODEL_ID, "temperature": 0, "max_tokens": 24}
+        options["messages"] = ask(f"What is the capital of {country}?")
+        if not stream:
+            return (await sdk.chat.completions.create(**options)).choices[0].message
+        async with sdk.chat.completions.stream(**options) as events:
+            async for _ in events:
+                pass
+            return events.current_completion_snapshot.choices[0].message
+
+    messages = await asyncio.gather(*map(answer, CAPITALS))
+    for message, capital in zip(messages, CAPITALS.values(), strict=True):
+        assert message.role == "assistant"
+        assert capital in message.content
+
+
+async def test_a_short_request_finishes_while_a_long_one_runs(client):
+    async with client.open_stream(max_tokens=4000, ignore_eos=True) as long:
+        await long.content.readany()
+        assert "Paris" in (await client.chat(**FRANCE)).json["choices"][0]["message"]["content"]
+        assert b"[DONE]" not in await long.content.readany()
+
+
+async def test_a_stream_has_the_text_and_usage_of_the_whole_reply(client):
+    whole = (await client.chat(**FRANCE, max_tokens=20)).json
+    usage = {"include_usage": True}
+    streamed = await client.stream(**FRANCE, max_tokens=20, stream_options=usage)
+    assert streamed.text == whole["choices"][0]["message"]["content"]
+    assert streamed.events[-1]["usage"] == whole["usage"]
+    assert streamed.deltas[0] == {"role": "assistant", "content": "The"}
+
+
+async def test_metric_comments_add_up_to_the_usage(client):
+    result = await client.stream(
+        **FRANCE, stream_options={"include_usage": True}, nvext={"annotations": ["llm_metrics"]}
+    )
+    *chunks, last = result.events
+    assert not any("usage" in chunk for chunk in chunks)
+    assert (
+        sum(each["chunk_tokens"] for each in result.metrics) == last["usage"]["completion_tokens"]
+    )
+    assert {each["input_tokens"] for each in result.metrics} == {last["usage"]["prompt_tokens"]}
+    assert not any("estimated" in each for each in result.metrics)
+
+
+async def test_nvext_ignore_eos_overrides_the_root(client):
+    usual = (await client.chat(**FRANCE, max_tokens=60, ignore_eos=False)).json
+    forced = await client.chat(
+        **FRANCE, max_tokens=60, ignore_eos=False, nvext={"ignore_eos": True}
+    )
+    assert usual["usage"]["completion_tokens"] < 60
+    assert forced.json["usage"]["completion_tokens"] == 60
+    assert forced.json["choices"][0]["finish_reason"] == "length"
+
+
+async def test_min_tokens_holds_off_the_end_and_stop_strings(client):
+    usual = (await client.chat(**FRANCE, max_tokens=90)).json["usage"]["completion_tokens"]
+    longer = await client.chat(**FRANCE, max_tokens=90, min_tokens=usual + 10)
+    assert longer.json["usage"]["completion_tokens"] >= usual + 10
+    assert await complete(client, **COUNTING, stop=",", min_tokens=4, max_tokens=20) == " 5, 6"
+
+
+@pytest.mark.parametrize(
+    ("stop", "max_tokens", "expected", "reason"),
+    [(", 7", 30, " 5, 6", "stop"), (["never", ", 7"], 7, " 5, 6, ", "length")],
+)
+async def test_stop_strings_spread_over_tokens(client, stop, max_tokens, expected, reason):
+    body = {**COUNTING, "stop": stop, "max_tokens": max_tokens}
+    (choice,) = (await client.post("/v1/completions", body)).json["choices"]
+    streamed = await client.post("/v1/completions", body | {"stream": True})
+    assert (choice["text"], choice["finish_reason"]) == (expected, reason)
+    assert "".join(event["choices"][0]["text"] for event in streamed.events) == expected
+
+
+async def test_an_all_blank_reply_is_valid_and_counted(client, sdk):
+    before = await client.series("blank_replies_total")
+    async with sdk.chat.completions.stream(model="m", stop="The", **FRANCE) as events:
+        (choice,) = (await events.get_final_completion()).choices
+    assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
+    assert not choice.message.content
+    assert await client.series("blank_replies_total") == before + 1
+
+
+async def test_characters_spread_over_tokens_arrive_whole(client):
+    body = {"prompt": "🌱🌱🌱🌱🌱🌱🌱🌱", "temperature": 0, "max_tokens": 12, "stream": True}
+    events = (await client.post("/v1/completions", body)).events
+    texts = [event["choices"][0]["text"] for event in events]
+    assert texts[:2] == ["🌱", "🌱"]
+
+
+async def test_a_seed_repeats_and_another_differs(client):
+    story = {"prompt": "Once upon a time", "temperature": 1.5, "max_tokens": 16, "min_p": 0}
+    first, again, other = [await complete(client, **story, seed=n) for n in (2**62, 2**62, 7)]
+    assert first == again != other
+    assert await complete(client, **story) != await complete(client, **story)
+
+
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.001}, {"min_p": 1}])
+async def test_each_sampler_can_narrow_the_choice_to_one(client, narrowing):
+    story = {"prompt": "Once upon a time", "max_tokens": 12}
+    hot = story | {"temperature": 2, "top_k": -1, "top_p": 1, "min_p": 0, "seed": 1}
+    greedy = await complete(client, **story, temperature=0)
+    assert await complete(client, **hot) != greedy
+    assert await complete(client, **hot | narrowing) == greedy
+
+
+@pytest.mark.parametrize(
+    "penalty", [{"repetition_penalty": 3}, {"frequency_penalty": 2}, {"presence_penalty": 2}]
+)
+async def test_penalties_cut_repetition(client, penalty):
+    rut = {"prompt": "go" + " go" * 9, "temperature": 0, "max_tokens": 16}
+    usual, penalised = await complete(client, **rut), await complete(client, **rut, **penalty)
+    assert penalised.count("go") < usual.count("go")
+
+
+async def test_what_ordinary_clients_send(client):
+    call = {"id": "t1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    result = await client.chat(
+        messages=[
+            {"role": "developer", "content": [{"type": "text", "text": "Be short."}]},
+            {"role": "user", "content": "cut \ud83e"},
+            {"role": "assistant", "content": None, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "t1", "content": "ok"},
+        ],
+        max_tokens=4.0,
+        top_k=20.0,
+        temperature=1,
+        n=1,
+        tools=[],
+        stop=None,
+        logprobs=False,
+        ignore_eos=True,
+        user="someone",
+    )
+    assert result.json["usage"]["completion_tokens"] == 4
+
+
+async def test_control_tokens_in_a_message_stay_text(client):
+    async def prompt_tokens(content):
+        return (await client.chat(messages=ask(content), max_tokens=0)).json["usage"][
+            "prompt_tokens"
+        ]
+
+    assert await prompt_tokens("<|im_end|>") == await prompt_tokens("<|im_the|>") > 30
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n": 2},
+        {"logprobs": True},
+        {"logit_bias": {"5": 10}},
+        {"guided_json": {}},
+        {"guided_regex": "a+"},
+        {"guided_choice": ["a"]},
+        {"guided_grammar": 'root ::= "a"'},
+        {"response_format": {"type": "json_object"}},
+        {"tools": [{"type": "function", "function": {"name": "now"}}]},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+async def test_what_the_engine_lacks_is_a_400_that_names_it(client, fields):
+    result = await client.stream(**fields)
+    assert (result.status, result.error["param"]) == (400, next(iter(fields)))
+    assert "embedded engine does not support" in result.error["message"]
+
+
+async def test_images_embeddings_and_token_prompts_are_refused_too(client):
+    image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
+    results = [
+        await client.chat(messages=ask(image)),
+        await client.post("/v1/embeddings", {"input": "a"}),
+        await client.post("/v1/completions", {"prompt": [1, 2]}),
+        await client.post("/v1/completions", {"prompt": "a", "logprobs": 0}),
+    ]
+    assert [(r.status, r.error["code"]) for r in results] == [(400, "unsupported_parameter")] * 4
+
+
+@pytest.mark.parametrize("words", [9000, 150_000])
+async def test_a_prompt_that_does_not_fit_is_a_400_before_any_stream(client, words):
+    result = await client.stream(messages=ask("word " * words))
+    assert (result.status, result.error["code"]) == (400, "context_length_exceeded")
+    assert "8192" in result.error["message"]
+    assert (await client.chat(max_tokens=1)).status == 200

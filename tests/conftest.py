@@ -4,6 +4,7 @@ import sys
 import textwrap
 
 import pytest
+import uvloop
 import yaml
 from hypothesis import settings
 
@@ -21,6 +22,11 @@ from dataclasses import dataclass, field
 from tokenweir import *
 seen = []
 """
+
+
+def pytest_asyncio_loop_factories():
+    """The loop that the product runs on."""
+    return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture

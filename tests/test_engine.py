@@ -174,9 +174,9 @@ async def test_each_sampler_can_narrow_the_choice_to_one(client, narrowing):
     "penalty", [{"repetition_penalty": 3}, {"frequency_penalty": 2}, {"presence_penalty": 2}]
 )
 async def test_penalties_cut_repetition(client, penalty):
-    rut = {"prompt": "go" + " go" * 9, "temperature": 0, "max_tokens": 16}
+    rut = {"prompt": "I like the cat, and I like the", "temperature": 0, "max_tokens": 40}
     usual, penalised = await complete(client, **rut), await complete(client, **rut, **penalty)
-    assert penalised.count("go") < usual.count("go")
+    assert penalised.count(" the") < usual.count(" the")
 
 
 async def test_what_ordinary_clients_send(client):

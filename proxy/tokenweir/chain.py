@@ -208,25 +208,27 @@ def _positional(impl: pluggy.HookImpl, offered: tuple[str, ...]) -> Callable[...
     return lambda *arguments: function(*[arguments[position] for position in wanted])
 
 
+class _Hooks:
+    """A plugin's hooks, for pluggy to hold. It would take two equal dataclasses for one plugin."""
+
+
 def _register(manager: pluggy.PluginManager, plugin: Plugin, key: str) -> None:
-    if manager.is_registered(plugin.instance) and inspect.ismodule(plugin.instance):
-        raise ValueError(f"plugin {plugin.name} is a module, so it can be in a chain only once")
-    found = False
+    marked = _Hooks()
     for attribute in dir(plugin.instance):
         options = manager.parse_hookimpl_opts(plugin.instance, attribute)
         if options is not None:
-            found = True
             function = getattr(plugin.instance, attribute)
+            setattr(marked, attribute, function)
             wrapper = options.get("wrapper") or options.get("hookwrapper")
             mistake = _mistake(options.get("specname") or attribute, function, bool(wrapper))
         else:
             mistake = f"{attribute} needs @hookimpl above it" if attribute in hooks.HOOKS else None
         if mistake:
             raise ValueError(f"plugin {plugin.name}: {mistake}")
-    if not found:
+    if not vars(marked):
         raise ValueError(f"plugin {plugin.name} has no hooks; mark each with @hookimpl")
     try:
-        manager.register(plugin.instance, key)
+        manager.register(marked, key)
     except pluggy.PluginValidationError as error:
         raise ValueError(f"plugin {plugin.name}: {error}") from error
 

@@ -200,7 +200,4 @@ def _route(setting: Setting, backends: list[str], shared: Chain) -> Route:
             raise entry.error(f"the chain has no {name}; {hint}")
         left_out += named
     kept = [plugin for plugin in shared.plugins if plugin not in left_out]
-    try:
-        return Route(keys.model, destinations, Chain(kept + load_plugins(keys.plugins)))
-    except ValueError as error:
-        raise setting.error(str(error)) from error
+    return Route(keys.model, destinations, Chain(kept + load_plugins(keys.plugins)))

@@ -46,7 +46,7 @@ def load_plugins(entries: list[Setting]) -> list[Plugin]:
             except Exception as error:
                 raise entry.error(f"plugin {each} did not load: {describe(error)}") from error
         try:
-            Chain(plugins)
+            Chain(plugins[-1:])
         except ValueError as error:
             raise entry.error(str(error)) from error
     return plugins

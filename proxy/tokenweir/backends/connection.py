@@ -4,7 +4,7 @@ import abc
 import asyncio
 import os
 import ssl
-from collections.abc import Callable
+import weakref
 
 import aiohttp
 from yarl import URL
@@ -78,7 +78,7 @@ class StoredAnswer(Answer):
 
 class _LiveAnswer(Answer):
     def __init__(
-        self, response: aiohttp.ClientResponse, idle: float, on_close: Callable[[], None]
+        self, response: aiohttp.ClientResponse, idle: float, connection: "Connection"
     ) -> None:
         self.status = response.status
         self.headers = headers.for_client(response.headers)
@@ -86,7 +86,7 @@ class _LiveAnswer(Answer):
         self._response = response
         self._content = response.content
         self._idle = idle
-        self._on_close: Callable[[], None] | None = on_close
+        self._connection: Connection | None = connection
         self._loop = asyncio.get_running_loop()
         self._waiting_since: float | None = None
         self._watchdog: asyncio.TimerHandle | None = None
@@ -125,17 +125,16 @@ class _LiveAnswer(Answer):
         self._end_expected = True
 
     def close(self) -> None:
-        if self._on_close is None:
+        connection, self._connection = self._connection, None
+        if connection is None:
             return
-        self._on_close()
-        self._on_close = None
+        connection.open_answers -= 1
         if self._watchdog is not None:
             self._watchdog.cancel()
         if self._content.is_eof():
             self._response.release()
         elif self._end_expected:
-            # If the body's end follows, aiohttp keeps the connection for the next request.
-            self._loop.call_later(_WAIT_FOR_END, self._response.close)
+            connection.close_later(self._response)
         else:
             self._response.close()
 
@@ -148,6 +147,7 @@ class Connection:
         self._timeouts = timeouts
         #: Answers that are still being read.
         self.open_answers = 0
+        self._lingering: weakref.WeakSet[aiohttp.ClientResponse] = weakref.WeakSet()
         connector: aiohttp.BaseConnector
         if socket_path:
             connector = aiohttp.UnixConnector(socket_path, limit=0)
@@ -187,12 +187,16 @@ class Connection:
             message = f"{name} used a Content-Encoding that it was not offered."
             raise Failure(message, 502, code="backend_error")
         self.open_answers += 1
-        return _LiveAnswer(response, self._timeouts.idle, self._answer_closed)
+        return _LiveAnswer(response, self._timeouts.idle, self)
 
-    def _answer_closed(self) -> None:
-        self.open_answers -= 1
+    def close_later(self, response: aiohttp.ClientResponse) -> None:
+        """If the body's end follows in time, aiohttp keeps the socket for the next request."""
+        self._lingering.add(response)
+        asyncio.get_running_loop().call_later(_WAIT_FOR_END, response.close)
 
     async def close(self) -> None:
+        for response in self._lingering:
+            response.close()
         await self._session.close()
 
 

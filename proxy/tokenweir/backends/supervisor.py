@@ -107,7 +107,7 @@ class Engine(Replica):
         if self._process is not None:
             with contextlib.suppress(ProcessLookupError):
                 self._process.kill()
-            await self._process.communicate(b"")
+            await self._process.wait()
         self._folder.cleanup()
 
 

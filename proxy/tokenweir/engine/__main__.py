@@ -50,6 +50,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("tokenweir").setLevel(logging.INFO)
+    logging.getLogger("gguf").setLevel(logging.ERROR)
     # Libraries print too, so the report gets a copy of stdout and they get stderr.
     to_proxy = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from llama_cpp import llama_cpp
+from numpy.typing import NDArray
 
 from tokenweir.engine import hardware
 from tokenweir.engine.options import EngineOptions
@@ -35,7 +37,7 @@ def _reason() -> str:
 
 
 class Model:
-    """After it is loaded, one thread alone may call `add`, `decode` and `forget`."""
+    """Once loaded, one thread alone may call `add`, `decode`, `logits` and `forget`."""
 
     def __init__(self, path: Path, options: EngineOptions) -> None:
         llama_cpp.llama_log_set(_keep_errors, ctypes.c_void_p())
@@ -146,6 +148,12 @@ class Model:
             raise RuntimeError(f"llama.cpp failed to decode (status {status}): {_reason()}")
         # A GPU works on after the call returns. Wait here, where the GIL is free.
         llama_cpp.llama_synchronize(self.context)
+
+    def logits(self, row: int) -> NDArray[np.float32]:
+        """A view of llama.cpp's own memory, good until the next `decode`."""
+        first = llama_cpp.llama_get_logits_ith(self.context, row).contents
+        floats = (ctypes.c_float * self.vocabulary.size).from_address(ctypes.addressof(first))
+        return np.frombuffer(floats, np.float32)
 
     def forget(self, slot: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)

@@ -1,0 +1,162 @@
+"""Config files as people type them, and the messages for their mistakes."""
+
+import re
+
+import pytest
+
+from tokenweir.config import load_config
+from tokenweir.errors import StartupError
+from tokenweir.loader import DEFAULTS
+
+BACKEND = "backends:\n  up:\n    url: http://localhost:8001\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(text):
+        path = tmp_path / "c.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(path)
+
+    return write_and_load
+
+
+def names(config):
+    return tuple(plugin.name for plugin in config.chain.plugins)
+
+
+@pytest.mark.parametrize(
+    ("plugins", "expected"),
+    [
+        ("", DEFAULTS),
+        ("plugins:", DEFAULTS),
+        ("plugins: []", ()),
+        ("plugins: [defaults, validate]", (*DEFAULTS, "validate")),
+        ("plugins:\n- validate:\n- trim_empty: {}", ("validate", "trim_empty")),
+        ("plugins: [tokenweir_plugins.trim_empty]", ("tokenweir_plugins.trim_empty",)),
+    ],
+)
+def test_the_chain(load, plugins, expected):
+    assert names(load(BACKEND + plugins)) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(load, encoding):
+    config = load(f"# café\n{BACKEND}".replace("\n", "\r\n").encode(encoding))
+    assert config.backends["up"].url == ["http://localhost:8001"]
+
+
+def test_values_mean_what_their_key_needs(load, monkeypatch):
+    monkeypatch.setenv("PORT", "9000")
+    monkeypatch.setenv("KEY", "a: #b ${PORT}\n")
+    config = load(
+        """
+        listen: {port: "${PORT}", host: "${UNSET_HERE:-localhost}"}
+        timeouts: {idle: 6e2}
+        backends:
+          a: &common {url: localhost:8001, api_key: 0123, models: no}
+          b:
+            <<: *common
+            api_key: ${KEY}
+        plugins: [{validate: {strict: "false"}}]
+        """
+    )
+    assert (config.listen.host, config.listen.port, config.timeouts.idle) == (
+        "localhost",
+        9000,
+        600,
+    )
+    assert [each.api_key for each in config.backends.values()] == ["0123", "a: #b ${PORT}"]
+    assert config.backends["b"].models == ["no"]
+    assert config.chain.plugins[0].instance.strict is False
+
+
+def test_options_follow_the_plugins_own_types(load, plugin, tmp_path):
+    plugin("""
+        import re, pathlib, typing
+        @dataclass
+        class Rule:
+            pattern: re.Pattern[str]
+            weight: float = 1
+        class Typed:
+            def __init__(self, rules: "list[Rule]", log: pathlib.Path, size: int | str, any=None):
+                self.options = rules, log, size, any
+            @hookimpl
+            def on_request(self): pass
+    """)
+    options = "{rules: [{pattern: a+, weight: 2}], log: x.log, size: 5, any: [1.5, no, true, '1']}"
+    (entry,) = load(f"{BACKEND}plugins:\n- ./plugin0.py: {options}").chain.plugins
+    (rule,), *others = entry.instance.options
+    assert (rule.pattern, rule.weight) == (re.compile("a+"), 2.0)
+    assert others == [tmp_path / "x.log", 5, [1.5, "no", True, "1"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "c.yaml:1: no backends"),
+        (BACKEND + "plugin: []", "c.yaml:4: plugin: unknown key; did you mean plugins?"),
+        (
+            BACKEND + "    apikey: a",
+            "c.yaml:4: backends.up.apikey: unknown key; did you mean api_key?",
+        ),
+        (BACKEND + "    url: b", "c.yaml:4: backends.up.url: this key is already set on line 3"),
+        (BACKEND + "    model: a", "backends.up: give either url"),
+        (BACKEND + "    dialect: lamacpp", "got 'lamacpp'; did you mean llamacpp?"),
+        (BACKEND + "    api_key: ${UNSET_HERE}", "environment variable UNSET_HERE is not set"),
+        (BACKEND + "listen:\n  port: http", "c.yaml:5: listen.port: expected a whole number"),
+        (BACKEND + "listen:\n  host: a\n  port: 70000", "c.yaml:6: listen.port: must be between"),
+        (BACKEND + "listen:\n\tport: 1", "c.yaml:5: not valid YAML: a tab"),
+        ("backends: {a: {url: ${URL}}}", 'put "${NAME}" in quotes'),
+        ("backends: {a: {url: 'ftp://x'}}", "backends.a.url: not an http or https URL"),
+        ("backends: {a: {model: missing.gguf}}", "backends.a.model: there is no model at /"),
+        ("backends: {a: {model: 'hf:one'}}", "should be hf:OWNER/REPO"),
+        ("backends: {a: {model: 'hf:a/b', gpu_layers: all}}", "expected a whole number or auto"),
+        (BACKEND + "routes: [{model: a, backend: upp}]", "no backend upp; did you mean up?"),
+        (BACKEND + "routes: [{model: a}]", "routes[0]: backend is missing"),
+        (BACKEND + "routes: [{model: a, backend: up, without: [trim]}]", "the chain has no trim"),
+        (BACKEND + "plugins: [validat]", "no plugin or module validat; did you mean validate?"),
+        (BACKEND + "plugins: [./gone.py]", "c.yaml:4: plugins[0]: there is no file"),
+        (
+            BACKEND + "plugins:\n- validate:\n  strict: true",
+            "c.yaml:5: plugins[0]: an entry names one",
+        ),
+        (BACKEND + "plugins:\n- validate:\n    strct: 1", "c.yaml:6: plugins[0].validate.strct"),
+        (BACKEND + "plugins: [{validate: {limits: {temp: {}}}}]", "there is no field temp"),
+        (BACKEND + "plugins: [{filter_fields: {keep: {chats: [a]}}}]", "did you mean chat?"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(load, text, message):
+    with pytest.raises(StartupError, match=re.escape(message)):
+        load(text)
+
+
+def test_a_syntax_error_does_not_quote_a_key(load):
+    with pytest.raises(StartupError) as raised:
+        load(BACKEND + "    api_key: 'top-secret\nlisten: [")
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (
+            "@hookimpl\ndef on_requets(): pass",
+            "there is no hook on_requets; did you mean on_request?",
+        ),
+        ("@hookimpl\ndef on_request(request): pass", "no argument request; it takes (exchange)"),
+        ("@hookimpl(wrapper=True)\ndef on_request(): yield", "on_request is a pluggy wrapper"),
+        ("@hookimpl\ndef on_stream(events): yield", "must not be a plain generator"),
+        ("class A:\n def on_request(self): pass", "on_request needs @hookimpl"),
+        ("x = 1", "has no hooks"),
+        ("import not_installed", "No module named 'not_installed'"),
+        ("x = 1 / 0", "plugin0.py, line 5)"),
+        ("def (", "SyntaxError"),
+        ("class A:\n on_request = 1\nclass B(A): pass", "add :A or :B to choose one"),
+        ("@dataclass\nclass A:\n n: int\n on_request = 1", "n is missing; give it a whole number"),
+    ],
+)
+def test_a_faulty_plugin_stops_start_up(load, plugin, source, message):
+    plugin(source)
+    with pytest.raises(StartupError, match=rf"c\.yaml:4: plugins\[0\]: .*{re.escape(message)}"):
+        load(BACKEND + "plugins: [plugin0.py]")

@@ -1,0 +1,146 @@
+"""`tokenweir serve --upstream` in front of a real llama-server."""
+
+import asyncio
+import json
+import os
+import re
+
+import openai
+import pytest
+
+from harness import CHAT, client_for
+from servers import TOKENWEIR, find_llama_server, started
+
+pytestmark = pytest.mark.model
+FRANCE = {
+    "messages": [{"role": "user", "content": "What is the capital of France?"}],
+    "temperature": 0,
+    "max_tokens": 24,
+}
+ASKING = {"nvext": {"annotations": ["llm_metrics"]}}
+
+
+@pytest.fixture(scope="module")
+def llama_server(small_gguf):
+    command = find_llama_server()
+    if command is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama-server is not on the PATH")
+    with started(command, "-m", small_gguf, "-np", 4, "-c", 8192, "--metrics") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def in_front(llama_server):
+    with started(*TOKENWEIR, "serve", "--upstream", llama_server.url) as server:
+        yield server
+
+
+@pytest.fixture
+async def client(in_front):
+    async with client_for(in_front.url) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def direct(llama_server):
+    async with client_for(llama_server.url) as opened:
+        yield opened
+
+
+async def answer(client, **fields):
+    return (await client.chat(**FRANCE | fields)).json["choices"][0]["message"]["content"]
+
+
+def timeless(body):
+    return re.sub(
+        rb'"(id|created|\w+_ms|\w+_per_second|cache_n|prompt_n|cached_tokens)":[^,}]+', b"", body
+    )
+
+
+async def test_the_official_client_works_eight_at_a_time(in_front):
+    async with openai.AsyncOpenAI(base_url=f"{in_front.url}/v1", api_key="none") as sdk:
+        (model,) = [each.id async for each in sdk.models.list()]
+
+        async def ask(stream):
+            reply = await sdk.chat.completions.create(model=model, stream=stream, **FRANCE)
+            if stream:
+                return "".join([chunk.choices[0].delta.content or "" async for chunk in reply])
+            return reply.choices[0].message.content
+
+        answers = await asyncio.gather(*map(ask, [False, True] * 4))
+    assert all("Paris" in each for each in answers)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_plain_proxy_changes_nothing(proxy, llama_server, direct, stream):
+    plain = await proxy([], backend={"url": llama_server.url})
+    body = FRANCE | {"stream": stream, "max_tokens": 6, "cache_prompt": False}
+    assert timeless((await plain.post(CHAT, body)).body) == timeless(
+        (await direct.post(CHAT, body)).body
+    )
+
+
+@pytest.mark.parametrize("choices", [1, 2])
+async def test_comments_add_up_to_the_tokens_and_leave_no_trace(client, choices):
+    result = await client.stream(**FRANCE, **ASKING, ignore_eos=True, n=choices)
+    assert sum(each["chunk_tokens"] for each in result.metrics) == 24 * choices
+    assert not any("estimated" in each for each in result.metrics)
+    assert sum("timings" in event for event in result.events) == choices
+    usage = (await client.chat(**FRANCE)).json["usage"]
+    assert result.metrics[0]["input_tokens"] == usage["prompt_tokens"]
+
+
+async def test_translated_fields_take_effect(client):
+    assert await answer(client, nvext={"guided_choice": ['a "fish"', "né\\e"]}) in (
+        'a "fish"',
+        "né\\e",
+    )
+    assert await answer(client, guided_grammar='root ::= "x" [0-9]') in [f"x{n}" for n in range(10)]
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    schema["additionalProperties"] = False
+    assert json.loads(await answer(client, guided_json=schema)).keys() == {"ok"}
+    assert await answer(client, repetition_penalty=5) != await answer(client)
+    forced = await client.chat(**FRANCE, nvext={"ignore_eos": True, "min_tokens": 24})
+    assert forced.json["usage"]["completion_tokens"] == 24
+    assert (await client.chat(**FRANCE, guided_regex="a+")).status == 400
+
+
+async def test_native_response_fields_match_the_servers_own(client, direct):
+    fields = ["content", "generation_settings/n_predict", "missing"]
+    body = {"prompt": "1, 2, 3,", "n_predict": 3, "temperature": 0, "response_fields": fields}
+    assert (await client.post("/completion", body)).json == (
+        await direct.post("/completion", body)
+    ).json
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "1, 2, 3,", "max_tokens": 5}),
+        ("/completion", {"prompt": "1, 2, 3,", "n_predict": 5}),
+        ("/v1/messages", FRANCE | {"max_tokens": 5}),
+        ("/v1/responses", {"input": "Count to ten.", "max_output_tokens": 5}),
+    ],
+)
+async def test_its_other_streams_complete_with_exact_counts(client, path, body):
+    result = await client.post(path, body | ASKING | {"stream": True, "temperature": 0})
+    assert b'"error"' not in result.body
+    assert (result.metrics[-1]["output_tokens"], "estimated" in result.metrics[-1]) == (5, False)
+
+
+async def test_its_other_paths_and_series_come_through(client, direct):
+    body = {"content": "Hello"}
+    assert (await client.post("/tokenize", body)).body == (
+        await direct.post("/tokenize", body)
+    ).body
+    assert (await client.get("/props")).json["total_slots"] == 4
+    assert b"\nllamacpp:prompt_tokens_total" in (await client.get("/metrics")).body
+
+
+async def test_a_hang_up_frees_its_slot(client, direct):
+    async with client.open_stream(max_tokens=2000, ignore_eos=True) as response:
+        await response.content.readany()
+    async with asyncio.timeout(20):
+        while any(slot["is_processing"] for slot in (await direct.get("/slots")).json):
+            await asyncio.sleep(0.05)
+    assert await client.series("requests_total", status=499) == 1

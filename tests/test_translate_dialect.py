@@ -1,0 +1,135 @@
+import asyncio
+
+import pytest
+
+from harness import CHAT, REQUEST
+
+SCHEMA = {"type": "object"}
+FORMAT = {
+    "response_format": {
+        "type": "json_schema",
+        "json_schema": {"name": "response", "schema": SCHEMA},
+    }
+}
+GBNF = 'root ::= "a"'
+
+
+@pytest.mark.parametrize(
+    ("dialect", "sent", "expected"),
+    [
+        (
+            "vllm",
+            {
+                "guided_json": SCHEMA,
+                "guided_whitespace_pattern": " ",
+                "guided_decoding_backend": "x",
+            },
+            {"structured_outputs": {"json": SCHEMA, "whitespace_pattern": " "}},
+        ),
+        ("vllm", {"guided_choice": ["a"]}, {"structured_outputs": {"choice": ["a"]}}),
+        ("vllm", {"guided_whitespace_pattern": " ", "guided_choice": []}, {}),
+        ("vllm", {"min_tokens": None, "max_tokens": -1, "top_k": 0}, {"top_k": 0}),
+        ("vllm-legacy", {"guided_regex": "a", "ignore_eos": None}, {"guided_regex": "a"}),
+        ("dynamo", {"nvext": {"ignore_eos": True}}, {"ignore_eos": True}),
+        ("sglang", {"guided_json": '{"type": "object"}', "top_k": 0}, FORMAT | {"top_k": -1}),
+        ("sglang", {"guided_choice": ["a.b", "c|d e"]}, {"regex": r"(a\.b|c\|d e)"}),
+        ("sglang", {"guided_grammar": GBNF}, {"ebnf": GBNF}),
+        ("llamacpp", {"repetition_penalty": 1.2}, {"repeat_penalty": 1.2}),
+        ("llamacpp", {"guided_json": SCHEMA, "max_tokens": -1}, FORMAT | {"max_tokens": -1}),
+        ("llamacpp", {"guided_choice": ['"\n', "é"]}, {"grammar": r'root ::= "\"\x0a" | "é"'}),
+        ("llamacpp", {"ignore_eos": True, "min_tokens": 5}, {"ignore_eos": True}),
+        ("ollama", {"max_completion_tokens": 5, "ignore_eos": False}, {"max_tokens": 5}),
+        ("openai", {"guided_json": SCHEMA, "min_tokens": 0}, FORMAT),
+        ("generic", {"nvext": {"guided_regex": "a"}}, {"guided_regex": "a"}),
+    ],
+)
+async def test_fields_arrive_in_the_backends_spelling(proxy, upstream, dialect, sent, expected):
+    await (await proxy(backend={"dialect": dialect})).chat(**sent)
+    assert upstream.last.json == REQUEST | expected
+    assert not upstream.page_requests
+
+
+@pytest.mark.parametrize(
+    ("dialect", "schema"), [("sglang", '{"type": "object"}'), ("llamacpp", SCHEMA)]
+)
+async def test_completions_spell_a_schema_differently(proxy, upstream, dialect, schema):
+    client = await proxy(backend={"dialect": dialect})
+    await client.post("/v1/completions", {"prompt": "a", "guided_json": SCHEMA})
+    assert upstream.last.json == {"prompt": "a", "json_schema": schema}
+
+
+@pytest.mark.parametrize(
+    ("dialect", "path", "sent"),
+    [
+        ("llamacpp", CHAT, {"min_tokens": 5}),
+        ("llamacpp", CHAT, {"min_tokens": 5, "ignore_eos": True, "stop": "x"}),
+        ("llamacpp", CHAT, {"guided_regex": "a"}),
+        ("llamacpp", CHAT, {"guided_grammar": 'start: "a"'}),
+        ("llamacpp", "/v1/messages", {"ignore_eos": True}),
+        ("sglang", CHAT, {"guided_whitespace_pattern": " ", "guided_json": SCHEMA}),
+        ("vllm", "/v1/responses", {"guided_json": SCHEMA}),
+        ("ollama", CHAT, {"ignore_eos": True}),
+        ("openai", CHAT, {"guided_choice": ["a"]}),
+    ],
+)
+async def test_a_constraint_that_would_be_ignored_is_a_400(proxy, upstream, dialect, path, sent):
+    result = await (await proxy(backend={"dialect": dialect})).post(path, REQUEST | sent)
+    field = next(iter(sent))
+    assert (result.status, result.error["param"]) == (400, field)
+    assert f"Backend up ({dialect}) cannot honour {field}" in result.error["message"]
+    assert not upstream.requests
+
+
+@pytest.mark.parametrize(
+    ("owner", "pages", "spelling"),
+    [
+        ("vllm", {"/version": {"version": "0.36.0"}}, {"structured_outputs"}),
+        ("vllm", {"/version": {"version": "0.11.2"}}, {"guided_choice"}),
+        ("vllm", {}, {"structured_outputs", "guided_choice"}),
+        ("sglang", {}, {"regex"}),
+        ("llamacpp", {}, {"grammar"}),
+        ("nvidia", {"/metrics": "dynamo_frontend_requests_total 0"}, {"guided_choice"}),
+        ("library", {"/api/version": {"version": "0.9.0"}}, None),
+        ("someone", {}, {"guided_choice"}),
+    ],
+)
+async def test_a_server_is_identified_once(proxy, upstream, owner, pages, spelling):
+    upstream.lists("m", owner=owner)
+    upstream.pages |= pages
+    client = await proxy()
+    await client.chat()
+    assert not upstream.page_requests
+    first, *_ = await asyncio.gather(*(client.chat(guided_choice=["a"]) for _ in range(5)))
+    assert (upstream.last.json.keys() - REQUEST if first.status == 200 else None) == spelling
+    assert [seen.path for seen in upstream.page_requests].count("/v1/models") == 1
+
+
+async def test_a_server_is_identified_again_after_an_outage(proxy, upstream):
+    client = await proxy()
+    upstream.lists("m", owner="sglang")
+    await client.chat(guided_choice=["a"])
+    await upstream.stop()
+    assert (await client.chat()).status == 502
+    upstream.lists("m", owner="llamacpp")
+    await upstream.start()
+    await client.chat(guided_choice=["a"])
+    assert "grammar" in upstream.last.json
+
+
+async def test_a_failed_identification_is_not_remembered_as_an_unknown_server(proxy, upstream):
+    client = await proxy()
+    upstream.pages["/v1/models"] = 503
+    assert (await client.chat(guided_choice=["a"])).status == 503
+    assert (await client.chat(top_k=5)).status == 200
+    upstream.pages["/v1/models"] = 401
+    upstream.replies({"error": "wrong key"}, 401)
+    assert (await client.chat(guided_choice=["a"])).status == 401
+    upstream.lists("m", owner="llamacpp")
+    await client.chat(guided_choice=["a"])
+    assert "grammar" in upstream.last.json
+
+
+async def test_it_runs_after_a_plugin_that_is_listed_later(proxy, upstream, plugin):
+    late = plugin("@hookimpl\ndef on_forward(exchange): exchange.body['repetition_penalty'] = 2")
+    await (await proxy(["defaults", str(late)], backend={"dialect": "llamacpp"})).chat()
+    assert upstream.last.json["repeat_penalty"] == 2

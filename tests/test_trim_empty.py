@@ -1,0 +1,109 @@
+import random
+
+import pytest
+
+from harness import DONE, ENVELOPE, FINISH, ROLE, USAGE, chunk, completion, frame, text
+
+A, B, BLANK = text("a"), text("b"), text("")
+OPENED = {"role": "assistant", "content": "a"}
+
+
+@pytest.mark.parametrize(
+    ("interior", "between"), [(False, [{"content": ""}, {"content": None}]), (True, [])]
+)
+async def test_blank_chunks_go_from_the_ends(proxy, upstream, interior, between):
+    upstream.streams(ROLE, BLANK, A, BLANK, text(None), B, chunk({}), BLANK, FINISH, BLANK, DONE)
+    result = await (await proxy([{"trim_empty": {"interior": interior}}])).stream()
+    assert result.deltas == [OPENED, *between, {"content": "b"}, {}]
+
+
+@pytest.mark.parametrize(
+    "blank",
+    [
+        chunk({"content": None, "tool_calls": [], "refusal": None, "reasoning_content": ""}),
+        frame({"choices": [{"delta": None, "logprobs": {"content": []}, "stop_reason": None}]}),
+        frame({**ENVELOPE, "choices": [], "usage": None}),
+    ],
+)
+async def test_known_blank_shapes_go(proxy, upstream, blank):
+    upstream.streams(blank, A, blank, FINISH, DONE)
+    assert (await (await proxy()).stream()).body == A + FINISH + DONE
+
+
+@pytest.mark.parametrize(
+    "informative",
+    [
+        text(" "),
+        text("\n"),
+        chunk({"content": None, "tool_calls": [{"index": 0, "function": {"arguments": ""}}]}),
+        chunk({"reasoning": "hm"}),
+        chunk({"brand_new_field": ""}),
+        text("", timings={"prompt_n": 1}),
+        text("", usage=USAGE),
+        frame({"usage": USAGE}),
+        frame({"id": "", "choices": [], "prompt_filter_results": [{"prompt_index": 0}]}),
+        frame({"choices": [{"index": 0, "content_filter_results": {"hate": {}}}]}),
+        frame({"choices": [{"delta": {}, "logprobs": {"content": [{"token": "x"}]}}]}),
+        frame({"choices": [{"delta": None, "finish_reason": "stop"}]}),
+        frame({"choices": ["odd"]}),
+    ],
+)
+async def test_whatever_says_something_stays(proxy, upstream, informative):
+    stream = informative + A + FINISH + informative + DONE
+    upstream.streams(stream)
+    assert (await (await proxy()).stream()).body == stream
+
+
+async def test_interleaved_choices_each_keep_their_text_one_role_and_their_end(proxy, upstream):
+    client, chance = await proxy(), random.Random(0)
+    for _ in range(60):
+        texts = [chance.choices(["", "", "a", " "], k=chance.randrange(5)) for _ in range(3)]
+        queues = [
+            [
+                chunk({"role": "assistant"}, index=n),
+                *(text(t, index=n) for t in each),
+                chunk({}, "stop", n),
+            ]
+            for n, each in enumerate(texts)
+        ]
+        order = [n for n, queue in enumerate(queues) for _ in queue]
+        chance.shuffle(order)
+        upstream.streams(*(queues[n].pop(0) for n in order), DONE)
+        choices = [event["choices"][0] for event in (await client.stream(n=3)).events]
+        for n, expected in enumerate(texts):
+            *said, last = own = [choice for choice in choices if choice["index"] == n]
+            assert [c["delta"].get("role") for c in own] == ["assistant"] + [None] * len(said)
+            assert last["finish_reason"] == "stop"
+            assert "|".join(c["delta"]["content"] for c in said) == "|".join(expected).strip("|")
+
+
+async def test_a_blank_reply_stays_valid_and_is_counted_and_logged(proxy, upstream, caplog):
+    client = await proxy()
+    upstream.streams(ROLE, BLANK, FINISH, DONE)
+    (only,) = (await client.stream()).events
+    assert only["choices"] == [
+        {"index": 0, "delta": {"role": "assistant"}, "finish_reason": "stop"}
+    ]
+    upstream.streams(ROLE, BLANK, DONE)
+    assert (await client.stream()).body == ROLE + DONE
+    assert await client.series("blank_replies_total") == caplog.text.count("blank reply") == 2
+
+
+async def test_on_empty_error(proxy, upstream):
+    client = await proxy([{"trim_empty": {"on_empty": "error"}}, "filter_fields"])
+    assert (await client.chat(response_fields=["choices/finish_reason"])).status == 200
+    upstream.replies(completion(""))
+    assert (await client.chat()).status == 502
+    upstream.streams(ROLE, FINISH, DONE)
+    (only,) = (await client.stream()).events
+    assert only["error"]["code"] == "blank_reply"
+    upstream.streams(FINISH, text("b", index=1), chunk({}, "stop", 1), DONE)
+    assert len((await client.stream(response_fields=["choices/message"])).events) == 3
+    assert await client.series("blank_replies_total") == 2
+
+
+async def test_completions_are_trimmed_too(proxy, upstream):
+    chunks = [frame({"choices": [{"index": 0, "text": each}]}) for each in ("", "a", "")]
+    upstream.streams(*chunks, DONE)
+    result = await (await proxy()).post("/v1/completions", {"prompt": "", "stream": True})
+    assert result.body == chunks[1] + DONE

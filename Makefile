@@ -4,7 +4,7 @@ CONFIG ?= config.example.yaml
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run test lint bench llama clean
+.PHONY: run test lint peers bench llama clean
 
 run: .venv/embedded.installed
 	$(BIN)/tokenweir serve $(CONFIG) $(ARGS)
@@ -16,6 +16,12 @@ lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The real servers that some tests stand in front of. Without them, those tests are skipped.
+peers: .tools/bin/llama-server
+
+.tools/bin/llama-server:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --channel conda-forge 'llama.cpp=*=cpu*'
 
 bench: .venv/dev.installed
 	$(BIN)/python bench/proxy.py

@@ -125,7 +125,14 @@ def main():
         url = stack.enter_context(started(sys.executable, mock)).url
         commands = {"tokenweir": (*TOKENWEIR, "serve", "--upstream", url)}
         if arguments.vllm_router:
-            quiet = ("--host", "127.0.0.1", "--log-level", "warn", "--prometheus-port", free_port())
+            quiet = (
+                "--host",
+                "127.0.0.1",
+                "--log-level",
+                "warning",
+                "--prometheus-port",
+                free_port(),
+            )
             commands["vllm-router"] = (arguments.vllm_router, "--worker-urls", url, *quiet)
         servers = {
             name: stack.enter_context(started(*pinned, *command))

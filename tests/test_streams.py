@@ -43,7 +43,18 @@ ERRORS = [
         b'data: {"choices":\ndata: [{"delta":{"content":"a"}}]}\n\ndata: not json\n\n' + DONE,
         text("x" * 4 * 2**20) + FINISH + DONE,
     ],
-    ids="usual crlf cr no-space fields no-done open-done u2028 multi-line huge".split(),
+    ids=[
+        "usual",
+        "crlf",
+        "cr",
+        "no-space",
+        "fields",
+        "no-done",
+        "open-done",
+        "u2028",
+        "multi-line",
+        "huge",
+    ],
 )
 async def test_a_stream_arrives_byte_for_byte(proxy, upstream, recorder, stream):
     upstream.streams(stream)

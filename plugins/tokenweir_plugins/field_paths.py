@@ -45,21 +45,21 @@ class _Pruner:
         self._keeps_named = keeps_named
         self._in_stream = in_stream
 
-    def prune(self, value: Any, paths: list[Paths], needed: Needed | bool | None) -> Any:
-        if needed is True:
-            return value
-        named = any(each.ends for each in paths)
-        if named or not paths or not isinstance(value, dict | list):
+    def prune(self, value: Any, paths: list[Paths], needed: Any) -> Any:
+        named = False
+        for each in paths:
+            named = named or each.ends
+        if named or not paths or not isinstance(value, (dict, list)):
             return value if named == self._keeps_named else _skeleton(value, needed)
         pruned: Any
         if isinstance(value, list):
-            items = (self._prune_item(item, at, paths, needed) for at, item in enumerate(value))
+            items = [self._prune_item(item, at, paths, needed) for at, item in enumerate(value)]
             pruned = [item for item in items if item is not MISSING]
         else:
             pruned = {}
             for name, member in value.items():
-                inner = _entering(paths, name)
-                kept = self.prune(member, inner, needed.get(name) if needed else None)
+                need = needed.get(name) if needed else None
+                kept = member if need is True else self.prune(member, _entering(paths, name), need)
                 if kept is not MISSING:
                     pruned[name] = kept
         return pruned if pruned or needed or not self._keeps_named else MISSING
@@ -103,8 +103,13 @@ def look_up(value: Any, path: Sequence[str]) -> Any:
 
 
 def _entering(paths: list[Paths], name: str) -> list[Paths]:
-    names = (name,) if name == "*" else (name, "*")
-    return [each.by_name[key] for each in paths for key in names if key in each.by_name]
+    inner = []
+    for each in paths:
+        if name in each.by_name:
+            inner.append(each.by_name[name])
+        if "*" in each.by_name and name != "*":
+            inner.append(each.by_name["*"])
+    return inner
 
 
 def _skeleton(value: Any, needed: Needed | bool | None) -> Any:

@@ -114,7 +114,9 @@ class _Filter:
         return self._apply(json, _CHUNK if "type" not in json else _TYPED_EVENT)
 
     def _apply(self, json: Any, needed: Needed | None) -> Any:
-        literal = tuple(path for path in self._dotted if isinstance(json, dict) and path in json)
+        literal: tuple[str, ...] = ()
+        if self._dotted and isinstance(json, dict):
+            literal = tuple(path for path in self._dotted if path in json)
         if literal not in self._trees:
             paths = [split(path, json) for path in self._paths]
             self._trees[literal] = Paths(paths if needed is None else self._for_chunks(paths))

@@ -9,6 +9,8 @@ from tokenweir.content import reports_error
 from tokenweir.payload import UNPARSED, Payload
 
 _LINE_END = re.compile(rb"\r\n|\r|\n")
+# As numbers, which are much quicker to find in bytes than one-byte strings are.
+LF, CR = b"\n\r"
 _ONLY_DATA: tuple[None, None, list[str]] = (None, None, [])
 
 
@@ -33,10 +35,14 @@ class Event(Payload):
         id: str | None = None,
         comments: Iterable[str] = (),
     ) -> None:
-        self.data = data
+        self._frame = self._bytes = None
+        self._json = UNPARSED
+        self._lent = False
         if json is not None:
             self._bytes = jsonio.dumps(json)
             self.json = json
+        elif data is not None:
+            self.data = data
         self.event = event
         self.id = id
         self.comments = [comments] if isinstance(comments, str) else list(comments)
@@ -105,16 +111,16 @@ class Event(Payload):
         return self
 
     def _encode(self, after_id: bool = False) -> bytes:
-        data = self._current_bytes()
+        data = self._current_bytes() if self._lent else self._bytes
         if (
             data is self._bytes
             and self._frame is not None
             and (self.event, self.id, self.comments) == self._fields_as_read
         ):
             return self._frame
-        frame = b"".join([line + b"\n" for line in self._other_lines])
+        frame = b"\n".join([*self._other_lines, b""]) if self._other_lines else b""
         for comment in self.comments:
-            frame += _field(b": ", comment.encode(errors="backslashreplace"))
+            frame += _field(b": ", comment.encode("utf-8", "backslashreplace"))
         if self.event is not None:
             frame += _field(b"event: ", _LINE_END.sub(b" ", self.event.encode()))
         if self.id is not None:
@@ -129,7 +135,7 @@ class Event(Payload):
 
 
 def _field(prefix: bytes, value: bytes) -> bytes:
-    if b"\n" in value or b"\r" in value:
+    if LF in value or CR in value:
         value = _LINE_END.sub(b"\n" + prefix, value)
     return prefix + value + b"\n"
 

@@ -86,15 +86,15 @@ class Relay:
                 data = await answer.read()
                 now = time.monotonic()
                 for event in framer.feed(data) if data else framer.finish():
-                    if not event._peek():
-                        if sse.is_done(event):
-                            meter.see_done()
-                            self._terminator = event._encode()
-                            answer.expect_end()
-                            return
+                    if event._bytes is None:
                         if sse.is_keepalive(event):
                             outlet.put(event)
                             continue
+                    elif sse.is_done(event):
+                        meter.see_done()
+                        self._terminator = event._encode()
+                        answer.expect_end()
+                        return
                     meter.see_event(event, now)
                     if extra_usage is None or extra_usage.hide(event):
                         yield event

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import os
 import signal
 import socket
@@ -91,6 +92,9 @@ async def serve(config: Config) -> None:
             loop.add_signal_handler(number, task.cancel)
     with contextlib.suppress(asyncio.CancelledError):
         async with running(config) as proxy:
+            # What start-up made lives for good, so spare the collector from walking it.
+            gc.freeze()
+            gc.set_threshold(20_000)
             print(describe_running(config, proxy.router, proxy.url), flush=True)
             await loop.create_future()
 

@@ -3,7 +3,7 @@
 import re
 
 from tokenweir.errors import StreamCut
-from tokenweir.event import Event
+from tokenweir.event import CR, LF, Event
 
 # Atomic, so that one CRLF is never taken for two line ends.
 _BLANK_LINE = re.compile(rb"((?>\r\n|\r|\n){2})")
@@ -26,7 +26,7 @@ class Framer:
                 return []
             data = bytes(partial)
             partial.clear()
-        if b"\r" in data:
+        if CR in data:
             *pieces, rest = _BLANK_LINE.split(data)
             frames = zip(pieces[::2], pieces[1::2], strict=True)
             events = [Event._from_frame(lines + end) for lines, end in frames]
@@ -34,7 +34,7 @@ class Framer:
             *pieces, rest = data.split(b"\n\n")
             events = [
                 Event._from_data_line(lines)
-                if lines[:6] == b"data: " and 10 not in lines
+                if lines[:6] == b"data: " and LF not in lines
                 else Event._from_frame(lines + b"\n\n")
                 for lines in pieces
             ]
@@ -55,7 +55,7 @@ class Framer:
 
 
 def _has_blank_line(data: bytes) -> bool:
-    return b"\n\n" in data or (b"\r" in data and _BLANK_LINE.search(data) is not None)
+    return b"\n\n" in data or (CR in data and _BLANK_LINE.search(data) is not None)
 
 
 def is_done(event: Event) -> bool:

@@ -39,6 +39,7 @@ class Api:
         )
 
     async def listen(self, socket_path: str) -> None:
+        await self._scheduler.warm.wait()
         # The proxy has applied its own limits already.
         server = web.Server(
             self._handle,

@@ -37,7 +37,7 @@ def _reason() -> str:
 
 
 class Model:
-    """Once loaded, one thread alone may call `add`, `decode`, `logits` and `forget`."""
+    """Once loaded, one thread alone may use the context."""
 
     def __init__(self, path: Path, options: EngineOptions) -> None:
         llama_cpp.llama_log_set(_keep_errors, ctypes.c_void_p())
@@ -67,7 +67,6 @@ class Model:
         if not self._memory or self._is_not_for_text_generation():
             raise StartupError(f"{path.name} is not a model that generates text token by token")
         self._batch = llama_cpp.llama_batch_init(self.step_tokens, 0, 1)
-        self._warm_up()
 
         offloaded = "all" if layers < 0 else layers
         device = f"GPU {', '.join(gpus)}, {offloaded} layers" if gpus else f"CPU, {threads} threads"
@@ -108,14 +107,11 @@ class Model:
             or llama_cpp.llama_pooling_type(self.context) > llama_cpp.LLAMA_POOLING_TYPE_NONE
         )
 
-    def _warm_up(self) -> None:
+    def warm_up(self) -> None:
         """The first steps page the weights in and load GPU kernels; no request should pay that."""
-        try:
-            for position, tokens in ((0, [0] * 8), (8, [0])):
-                self.add(0, position, tokens, wants_logits=True)
-                self.decode()
-        except RuntimeError as error:
-            raise StartupError(str(error)) from None
+        for position, tokens in ((0, [0] * 8), (8, [0])):
+            self.add(0, position, tokens, wants_logits=True)
+            self.decode()
         self.forget(0)
 
     def metadata(self, key: str) -> str | None:

@@ -48,6 +48,7 @@ class Scheduler:
         #: Oldest first.
         self._running: list[_Sequence] = []
         self._free_slots = list(range(model.slots))
+        self.warm = asyncio.Event()
         threading.Thread(target=self._run, name="generate", daemon=True).start()
 
     def submit(self, job: Job) -> None:
@@ -55,6 +56,10 @@ class Scheduler:
 
     def _run(self) -> None:
         try:
+            # On this thread: each one that decodes gets an OpenMP team of its own, and with more
+            # team members than cores they all sleep at every barrier instead of spinning.
+            self._model.warm_up()
+            self._loop.call_soon_threadsafe(self.warm.set)
             while True:
                 self._take_arrivals()
                 for sequence in [each for each in self._running if each.job.abandoned]:

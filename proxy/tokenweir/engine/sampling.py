@@ -66,7 +66,7 @@ class Sampler:
             return int(llama_cpp.llama_sampler_sample(self._chain, self._model.context, row))
         candidates = np.zeros(len(shortlist), _CANDIDATE)
         candidates["id"], candidates["logit"] = shortlist, logits[shortlist]
-        first = llama_cpp.llama_token_data.from_buffer(candidates)
+        first = llama_cpp.llama_token_data.from_buffer(candidates.data)
         array = llama_cpp.llama_token_data_array(ctypes.pointer(first), len(shortlist), -1, False)
         llama_cpp.llama_sampler_apply(self._chain, ctypes.byref(array))
         return int(candidates["id"][array.selected])

@@ -37,8 +37,8 @@ async def stack():
 
 @pytest.fixture
 def new_upstream(stack):
-    async def start():
-        upstream = await Upstream().start()
+    async def start(tls=None):
+        upstream = await Upstream().start(tls)
         stack.push_async_callback(upstream.stop)
         return upstream
 

@@ -70,6 +70,7 @@ class Upstream:
         self.pages = {"/api/version": None, "/version": None, "/metrics": None}
         self.hung_up = asyncio.Event()
         self.port = 0
+        self.reads_bodies = True
         self.lists("m")
         self.replies(completion())
 
@@ -115,7 +116,7 @@ class Upstream:
 
     async def _handle(self, request):
         peer = request.transport.get_extra_info("peername")
-        body = await request.content.read()
+        body = await request.content.read() if self.reads_bodies else b""
         seen = Seen(request.method, request.raw_path, request.headers, body, peer)
         if request.method == "GET" and request.path in self.pages:
             self.page_requests.append(seen)
@@ -130,11 +131,13 @@ class Upstream:
             self.hung_up.set()
             raise asyncio.CancelledError from None
 
-    async def start(self):
-        server = web.Server(self._handle, handler_cancellation=True)
+    async def start(self, tls=None):
+        server = web.Server(self._handle, handler_cancellation=True, access_log=None)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=1024).start()
+        await web.TCPSite(
+            self._runner, "127.0.0.1", self.port, backlog=1024, ssl_context=tls
+        ).start()
         self.port = self._runner.addresses[0][1]
         return self
 

@@ -155,16 +155,6 @@ async def test_a_large_image_passes_and_a_body_over_the_limit_is_a_413(proxy, up
     assert (result.status, result.error["code"]) == (413, "request_too_large")
 
 
-async def test_an_upload_is_routed_by_its_form_and_relayed_intact(proxy, upstream):
-    client = await proxy(routes=[{"model": "ears", "backend": "up", "upstream_model": "whisper"}])
-    form = aiohttp.FormData({"model": "ears"})
-    form.add_field("file", bytes(range(256)), filename="a.wav")
-    upstream.replies(b"hello", headers={"Content-Type": "text/plain"})
-    assert (await client.send("POST", "/v1/audio/transcriptions", data=form)).body == b"hello"
-    assert bytes(range(256)) in upstream.last.body
-    assert b"\r\n\r\nwhisper\r\n" in upstream.last.body
-
-
 async def test_other_content_is_relayed_as_it_comes_and_a_cut_shows(proxy, upstream):
     client, more = await proxy(), asyncio.Event()
     upstream.streams(b"first\n", more, CUT, content_type="application/x-ndjson")

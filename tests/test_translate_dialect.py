@@ -8,7 +8,7 @@ SCHEMA = {"type": "object"}
 FORMAT = {
     "response_format": {
         "type": "json_schema",
-        "json_schema": {"name": "response", "schema": SCHEMA},
+        "json_schema": {"name": "response", "schema": SCHEMA, "strict": True},
     }
 }
 GBNF = 'root ::= "a"'
@@ -58,6 +58,15 @@ async def test_completions_spell_a_schema_differently(proxy, upstream, dialect, 
     assert upstream.last.json == {"prompt": "a", "json_schema": schema}
 
 
+@pytest.mark.parametrize(("dialect", "limit"), [("vllm", None), ("sglang", -1)])
+async def test_an_unlimited_completion_does_not_become_one_of_16_tokens(
+    proxy, upstream, dialect, limit
+):
+    client = await proxy(backend={"dialect": dialect})
+    await client.post("/v1/completions", {"prompt": "a", "max_tokens": -1})
+    assert upstream.last.json["max_tokens"] == limit
+
+
 @pytest.mark.parametrize(
     ("dialect", "path", "sent"),
     [
@@ -68,6 +77,7 @@ async def test_completions_spell_a_schema_differently(proxy, upstream, dialect, 
         ("llamacpp", "/v1/messages", {"ignore_eos": True}),
         ("sglang", CHAT, {"guided_whitespace_pattern": " ", "guided_json": SCHEMA}),
         ("vllm", "/v1/responses", {"guided_json": SCHEMA}),
+        ("sglang", "/v1/responses", {"min_tokens": 5}),
         ("ollama", CHAT, {"ignore_eos": True}),
         ("openai", CHAT, {"guided_choice": ["a"]}),
     ],

@@ -14,6 +14,13 @@ from tokenweir_plugins.extensions import (
 )
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
+_LENGTHS = ("min_tokens", "ignore_eos")
+# The constraints that a server reads on /v1/responses and /v1/messages. It ignores the others.
+_ON_NEWER_ENDPOINTS: dict[tuple[str | None, str], tuple[str, ...]] = {
+    ("vllm", "responses"): _LENGTHS,
+    ("vllm", "messages"): ("min_tokens",),
+    ("llamacpp", "responses"): ("ignore_eos",),
+}
 _GUIDE_OPTIONS = ("guided_whitespace_pattern", "guided_decoding_backend")
 _GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 _GBNF_ESCAPES = {ord('"'): '\\"', ord("\\"): "\\\\"} | {n: f"\\x{n:02x}" for n in range(32)}
@@ -52,35 +59,40 @@ class _Request:
     dialect: str | None
 
     def constraints(self) -> list[str]:
-        lengths = [name for name in ("min_tokens", "ignore_eos") if self.body.get(name)]
+        lengths = [name for name in _LENGTHS if self.body.get(name)]
         return guides_in(self.body) + lengths
 
     def drop_what_says_nothing(self) -> None:
         """Strict servers refuse nulls and -1, which mean the same as leaving the field out."""
         body = self.body
         unused = [name for name in EXTENSION_FIELDS if body.get(name, 0) in (None, [])]
-        if self.dialect != "llamacpp":
-            unused += [name for name in _LIMITS if body.get(name) == -1]
         for name in unused:
             del body[name]
+        for name in _LIMITS if self.dialect != "llamacpp" else ():
+            if body.get(name) != -1:
+                continue
+            if self.endpoint == "chat" or self.dialect in ("dynamo", "ollama"):
+                del body[name]
+            # On completions, a limit left out is 16 tokens. vLLM has null for none at all.
+            elif str(self.dialect).startswith("vllm"):
+                body[name] = None
 
-    def refuse(self, name: str, how: str = "", advice: str = "") -> NoReturn:
-        message = f"Backend {self.backend} ({self.dialect}) cannot honour {name}{how}{advice}"
+    def refuse(self, name: str, how: str = "") -> NoReturn:
+        message = f"Backend {self.backend} ({self.dialect}) cannot honour {name}{how}"
         raise Reject(message, param=name, code="unsupported_parameter")
 
     def lacks(self, *names: str) -> None:
         """The server would ignore these: refuse those that are in force, and drop the others."""
         for name in names:
             if name in self.constraints():
-                self.refuse(name, f" on the {self.endpoint} endpoint" if name in GUIDES else "")
+                self.refuse(name, f" on the {self.endpoint} endpoint")
             self.body.pop(name, None)
 
     def take_guide(self, *native_fields: str) -> tuple[str | None, Any]:
         """Take out the one guided_* constraint, with a JSON schema as an object."""
         if self.endpoint in ("responses", "messages"):
-            self.lacks(*GUIDES)
-        if self.endpoint == "messages":
-            self.lacks("min_tokens", "ignore_eos")
+            honoured = _ON_NEWER_ENDPOINTS.get((self.dialect, self.endpoint), ())
+            self.lacks(*GUIDES, *(name for name in _LENGTHS if name not in honoured))
         refuse_rival_constraints(self.body, *native_fields)
         name = next(iter(guides_in(self.body)), None)
         value = self.body.pop(name) if name else None
@@ -98,7 +110,8 @@ class _Request:
         return name, value
 
     def set_response_format(self, schema: Any) -> None:
-        wrapped = {"name": "response", "schema": schema}
+        # Without `strict`, OpenAI and SGLang may take the schema for a hint.
+        wrapped = {"name": "response", "schema": schema, "strict": True}
         self.body["response_format"] = {"type": "json_schema", "json_schema": wrapped}
 
 
@@ -151,7 +164,7 @@ def _llamacpp(request: _Request) -> None:
     if body.get("ignore_eos") is True and not body.get("stop"):
         body.pop("min_tokens", None)
     if body.get("min_tokens"):
-        request.refuse("min_tokens", advice=", except with ignore_eos and no stop strings")
+        request.refuse("min_tokens", ", except with ignore_eos and no stop strings")
     body.pop("min_tokens", None)
     match request.take_guide("grammar", "json_schema"):
         case "guided_json", schema if request.endpoint == "chat":
@@ -164,9 +177,9 @@ def _llamacpp(request: _Request) -> None:
         case "guided_grammar", str(grammar) if _GBNF_ROOT.search(grammar):
             body["grammar"] = grammar
         case "guided_grammar", _:
-            request.refuse("guided_grammar", advice=" unless it is GBNF, with a `root ::=` rule")
+            request.refuse("guided_grammar", " unless it is GBNF, with a `root ::=` rule")
         case "guided_regex", _:
-            request.refuse("guided_regex", advice="; use guided_grammar or guided_choice")
+            request.refuse("guided_regex", "; use guided_grammar or guided_choice")
 
 
 def _openai(request: _Request) -> None:

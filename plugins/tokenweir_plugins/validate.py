@@ -3,10 +3,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-import jsonschema_rs
-
 from tokenweir import Exchange, Reject, hookimpl
 from tokenweir_plugins.request_schemas import Schema, request_schemas
+from tokenweir_plugins.schema_check import SchemaCheck
 
 
 @dataclass
@@ -23,11 +22,11 @@ class Validate:
         for name, bounds in self.limits.items():
             _change_bounds(schemas, name, bounds)
         by_endpoint = self.schema.keys() <= schemas.keys()
-        self._checks: dict[str, list[_Check]] = {}
+        self._checks: dict[str, list[SchemaCheck]] = {}
         for endpoint, schema in schemas.items():
-            self._checks[endpoint] = [_Check("limits", schema)]
+            self._checks[endpoint] = [SchemaCheck("limits", schema)]
             if own := self.schema.get(endpoint) if by_endpoint else self.schema:
-                self._checks[endpoint].append(_Check("schema", own))
+                self._checks[endpoint].append(SchemaCheck("schema", own))
 
     @hookimpl
     async def on_request(self, exchange: Exchange) -> None:
@@ -52,46 +51,6 @@ class Validate:
                 _refuse("best_of", f"must be at least n ({choices}), got {best_of}")
         if self.strict and body.get("stream_options") is not None and not body.get("stream"):
             _refuse("stream_options", "needs stream to be true")
-
-
-class _Check:
-    """jsonschema decides and explains. jsonschema-rs, far faster, lets valid requests by first."""
-
-    def __init__(self, option: str, schema: Schema) -> None:
-        self._schema = schema
-        try:
-            self._fast = jsonschema_rs.validator_for(
-                schema, retriever=_never_fetch, validate_formats=False
-            )
-        except (ValueError, jsonschema_rs.ReferencingError) as error:
-            problem = str(error).partition("\n")[0]
-            raise ValueError(f"{option}: not a usable JSON Schema: {problem}") from None
-
-    def surely_accepts(self, body: dict[str, Any]) -> bool:
-        try:
-            return self._fast.is_valid(body)
-        except ValueError:  # It cannot read a lone surrogate, for one.
-            return False
-
-    def decide(self, body: dict[str, Any]) -> None:
-        # Imported on first need, which takes a tenth of a second off start-up.
-        import jsonschema
-        import referencing
-
-        from tokenweir_plugins.refusals import refusal
-
-        kind = jsonschema.validators.validator_for(self._schema)
-        errors = kind(self._schema, registry=referencing.Registry()).iter_errors(body)
-        try:
-            error = next(errors, None)
-        except RecursionError:
-            raise Reject("The request body is nested too deeply.", code="invalid_json") from None
-        if error is not None:
-            raise refusal(error)
-
-
-def _never_fetch(uri: str) -> NoReturn:
-    raise ValueError("a $ref is never fetched; put what it names under $defs")
 
 
 def _change_bounds(schemas: dict[str, Schema], name: str, bounds: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from tokenweir.backends import network
 from tokenweir.backends.address import Address
 from tokenweir.chain import Chain, Plugin
 from tokenweir.engine.options import EngineOptions, check_can_run
@@ -34,6 +35,7 @@ class Listen:
 class Timeouts:
     """In seconds."""
 
+    request: float = 300
     connect: float = 10
     first_byte: float = 3600
     idle: float = 600
@@ -52,14 +54,20 @@ class UpstreamOptions:
     api_key: str | None = field(default=None, repr=False)
     dialect: Dialect = "auto"
     models: list[str] = field(default_factory=list)
+    ca_file: Path | None = None
 
     def __post_init__(self) -> None:
         if not self.url:
             raise ValueError("url: needs at least one URL")
         try:
             self.addresses = [Address.parse(url) for url in self.url]
+            self.proxies = [network.proxy_for(address.url) for address in self.addresses]
         except ValueError as error:
             raise ValueError(f"url: {error}") from None
+        try:
+            self.tls = network.trusting(self.ca_file) if self.ca_file else None
+        except ValueError as error:
+            raise ValueError(f"ca_file: {error}") from None
         if self.api_key is not None:
             self.api_key = self.api_key.strip()
             if not re.fullmatch(r"[ -~]+", self.api_key):

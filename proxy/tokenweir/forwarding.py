@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from tokenweir import headers, jsonio
-from tokenweir.backends.connection import Answer
+from tokenweir import headers, jsonio, websocket
+from tokenweir.backends.answer import Answer
 from tokenweir.backends.replica import Replica
 from tokenweir.chain import Chain, blame
 from tokenweir.endpoints import Target
@@ -14,6 +14,7 @@ from tokenweir.errors import Reject, Unreachable
 from tokenweir.exchange import Backend, Exchange
 from tokenweir.intake import Intake
 from tokenweir.reply import Reply
+from tokenweir.upload import Upload
 from tokenweir.usage import ExtraUsage, extra_usage
 
 
@@ -36,7 +37,11 @@ class Forwarder:
         for replica, upstream_model in attempts:
             if first_failure:
                 exchange.headers = sent_headers.copy()
-                exchange.body = jsonio.loads(body) if self.intake.opaque is None else {}
+                exchange.body = (
+                    jsonio.loads(body)
+                    if self.intake.opaque is None and isinstance(body, bytes)
+                    else {}
+                )
             if upstream_model is not None:
                 exchange.body["model"] = upstream_model
             # Counted from now, so that requests which arrive together spread over the replicas.
@@ -76,15 +81,15 @@ class Forwarder:
         body = self._encode()
         query = self.request.raw_path.partition("?")[2]
         sent_headers = headers.for_backend(exchange.headers)
+        if exchange.endpoint == "other" and websocket.is_handshake(self.request):
+            sent_headers["Upgrade"] = "websocket"
         return await replica.send(exchange.method, self.target, query, sent_headers, body)
 
-    def _encode(self) -> bytes:
+    def _encode(self) -> bytes | Upload:
         try:
             added = self.extra_usage.fields if self.extra_usage else None
             return self.intake.encode(self.exchange, added)
-        except RecursionError:
-            raise Reject("The request body is nested too deeply.", code="invalid_json") from None
-        except TypeError as error:
+        except (TypeError, RecursionError) as error:
             suspects = self.chain.suspects("on_request", "on_forward")
             raise blame(suspects, "on_request or on_forward", error) from None
 

@@ -27,8 +27,17 @@ CREDENTIALS = tuple(
 UNPACKED_ENCODINGS = frozenset({"", "identity", "gzip", "deflate", "br", "zstd"})
 
 
+MAX_LINE = 64 * 1024
+
+
 def for_backend(headers: Headers) -> Headers:
     return _without(headers, _NOT_FOR_BACKENDS)
+
+
+def without_handshake(headers: Headers) -> Headers:
+    """Each hop of a WebSocket has its own handshake."""
+    own = ("sec-websocket-", "upgrade")
+    return CIMultiDict([pair for pair in headers.items() if not pair[0].lower().startswith(own)])
 
 
 def for_client(headers: Headers | CIMultiDictProxy[str]) -> Headers:

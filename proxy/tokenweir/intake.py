@@ -1,31 +1,30 @@
-"""Read a client's request: its JSON, or the bytes that stand in for it."""
+"""Read a client's request: its JSON, or the start of a body that is relayed as it comes."""
 
-import re
+import asyncio
+import gc
 from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from tokenweir import headers, jsonio
+from tokenweir.config import Config
 from tokenweir.errors import Reject
 from tokenweir.exchange import Exchange
+from tokenweir.upload import BodyReader, Upload
 
-# The `model` field of a multipart form, as in an audio upload.
-_FORM_MODEL = re.compile(
-    rb'(\r\ncontent-disposition: *form-data; *name="?model"?\r\n'
-    rb"(?:[^\r\n]+\r\n){0,8}\r\n)([^\r\n]*)",
-    re.IGNORECASE,
-)
+MAX_DEPTH = 200
+# Parsing holds up every other stream, for a time that follows the values more than the bytes.
+MAX_VALUES = 2_000_000
 
 
 @dataclass(slots=True)
 class Intake:
     #: The body when it is not a JSON object. None when `exchange.body` is the body.
-    opaque: bytes | None
+    opaque: bytes | Upload | None
     model: str | None
 
-    def encode(self, exchange: Exchange, added: dict[str, Any] | None) -> bytes:
+    def encode(self, exchange: Exchange, added: dict[str, Any] | None) -> bytes | Upload:
         """The body to send on.
 
         JSON is always written anew, so that the backend reads just what the plugins saw, even if
@@ -35,69 +34,94 @@ class Intake:
             if not headers.is_json(exchange.headers):
                 exchange.headers["Content-Type"] = "application/json"
             return jsonio.dumps(exchange.body | added if added else exchange.body)
-        model = exchange.body.get("model")
-        if isinstance(model, str) and model != self.model:
-            return _FORM_MODEL.sub(lambda field: field[1] + model.encode(), self.opaque, count=1)
+        if isinstance(self.opaque, Upload):
+            self.opaque.rename_model(exchange.body.get("model"))
         return self.opaque
 
+    def close(self) -> None:
+        if isinstance(self.opaque, Upload):
+            self.opaque.close()
 
-async def read_request(request: web.BaseRequest, exchange: Exchange, max_body: int) -> Intake:
+
+async def read_request(
+    request: web.BaseRequest, exchange: Exchange, config: Config, needs_model: bool
+) -> Intake:
     """Read the body, and put its JSON in `exchange.body`."""
-    data = await _read_body(request, max_body) if request.body_exists else b""
+    needs_json = exchange.endpoint not in ("models", "other")
+    if not (request.body_exists or needs_json):
+        return Intake(b"", request.query.get("model"))
     is_form = headers.media_type(request.headers) == "multipart/form-data"
-    optional = exchange.endpoint in ("models", "other") or (
-        exchange.endpoint == "audio" and is_form and data.lstrip().startswith(b"--")
-    )
-    if not optional or (data and headers.is_json(request.headers)):
-        try:
-            exchange.body = _parse(data)
-        except Reject:
-            if not optional:
-                raise
-        else:
-            model = exchange.body.get("model")
-            return Intake(None, model if isinstance(model, str) else None)
-    field = _FORM_MODEL.search(data) if is_form else None
-    return Intake(data, field[2].decode(errors="replace") if field else request.query.get("model"))
-
-
-async def _read_body(request: web.BaseRequest, max_body: int) -> bytes:
-    encoding = request.headers.get("Content-Encoding", "")
-    if encoding.lower() not in headers.UNPACKED_ENCODINGS:
-        message = f"Content-Encoding {encoding!r} is not supported; use gzip or none."
-        raise Reject(message, 415, code="unsupported_encoding")
-    if (request.content_length or 0) > max_body:
-        raise _too_large(max_body)
-    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    pieces, size = [], 0
+    may_stream = is_form if exchange.endpoint == "audio" else not needs_json
+    may_stream = may_stream and not headers.is_json(request.headers)
+    reader = BodyReader(request, config, is_held=not may_stream)
+    pieces = []
+    if may_stream:
+        pieces = [await reader.read()]
+        # On an inference endpoint, JSON under a form's content type is still JSON.
+        if not needs_json or pieces[0].lstrip().startswith(b"-"):
+            upload = await Upload.begin(reader, pieces[0], is_form, needs_model)
+            return Intake(upload, upload.model or request.query.get("model"))
+    pieces = await reader.read_rest(pieces)
     try:
-        while piece := await request.content.readany():
-            size += len(piece)
-            if size > max_body:
-                raise _too_large(max_body)
-            pieces.append(piece)
-    except (web.RequestPayloadError, HttpProcessingError):
-        message = "The request body does not match its Content-Encoding or Transfer-Encoding."
-        raise Reject(message, code="invalid_body") from None
-    return b"".join(pieces)
+        exchange.body = await _parse(pieces, reader.size)
+    except Reject:
+        if needs_json:
+            raise
+        return Intake(b"".join(pieces), request.query.get("model"))
+    model = exchange.body.get("model")
+    return Intake(None, model if isinstance(model, str) else None)
 
 
-def _too_large(max_body: int) -> Reject:
-    message = f"The request body is over the limit of {max_body / 2**20:g} MiB (max_body_mib)."
-    return Reject(message, 413, code="request_too_large")
-
-
-def _parse(data: bytes) -> dict[str, Any]:
+async def _parse(pieces: list[bytes], size: int) -> dict[str, Any]:
+    is_large = size > MAX_VALUES
+    if is_large:
+        await _refuse_too_many_values(pieces)
     try:
-        body = jsonio.loads(data)
+        body = jsonio.loads(b"".join(pieces))
     except RecursionError:
-        raise Reject("The request body is nested too deeply.", code="invalid_json") from None
+        raise _too_deep() from None
     except ValueError as error:
-        problem = error if data else "it is empty"
-        raise Reject(
-            f"The request body is not valid JSON: {problem}", code="invalid_json"
-        ) from None
+        message = f"The request body is not valid JSON: {error if size else 'it is empty'}"
+        raise Reject(message, code="invalid_json") from None
     if not isinstance(body, dict):
         raise Reject("The request body must be a JSON object.", code="invalid_json")
+    if is_large:
+        await _let_streams_run()
+    if size > 2 * MAX_DEPTH:
+        _refuse_too_deep(body)
+    if is_large:
+        await _let_streams_run()
     return body
+
+
+async def _refuse_too_many_values(pieces: list[bytes]) -> None:
+    values = 0
+    for piece in pieces:
+        values += len(piece) - len(piece.translate(None, b",[{"))
+        await asyncio.sleep(0)
+    if values > MAX_VALUES:
+        message = f"The request body has over {MAX_VALUES:,} commas and opening brackets."
+        raise Reject(message, 413, code="request_too_large")
+
+
+def _refuse_too_deep(body: dict[str, Any]) -> None:
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        # The collector lists a whole level's members in one call, far quicker than a walk.
+        level = [each for each in gc.get_referents(*level) if type(each) in _CONTAINERS]
+        if not level:
+            return
+    raise _too_deep()
+
+
+_CONTAINERS = frozenset({dict, list})
+
+
+def _too_deep() -> Reject:
+    message = f"The request body is nested too deeply; the limit is {MAX_DEPTH} levels."
+    return Reject(message, code="invalid_json")
+
+
+async def _let_streams_run() -> None:
+    # A token takes a few turns of the loop to get from one socket to the other.
+    await asyncio.sleep(0.001)

@@ -41,9 +41,11 @@ def loads(data: bytes, errors: str = "strict") -> Any:
     """Parse `data`, or raise ValueError. `errors` is what `bytes.decode` does with bad UTF-8."""
     try:
         return _decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        # A number like 1e999. Looking at every float is slow, so only when there is one.
+        read_float = _read_float if isinstance(error, msgspec.ValidationError) else float
         text = data.decode("utf-8-sig", errors)
-        return json.loads(text, parse_constant=_NonFinite, parse_float=_read_float)
+        return json.loads(text, parse_constant=_NonFinite, parse_float=read_float)
 
 
 def dumps(value: Any) -> bytes:

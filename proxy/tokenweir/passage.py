@@ -6,9 +6,9 @@ import time
 
 from aiohttp import web
 
-from tokenweir import access, headers, jsonio, shapes
+from tokenweir import access, headers, jsonio, shapes, websocket
+from tokenweir.backends.answer import Answer, SocketAnswer, StoredAnswer
 from tokenweir.backends.catalog import list_models
-from tokenweir.backends.connection import Answer, StoredAnswer
 from tokenweir.backends.routing import Router
 from tokenweir.chain import blame
 from tokenweir.config import Config
@@ -16,7 +16,7 @@ from tokenweir.endpoints import GENERATING, Target
 from tokenweir.errors import Failure, Reject, StreamCut
 from tokenweir.exchange import Exchange, Outcome
 from tokenweir.forwarding import Forwarder
-from tokenweir.intake import read_request
+from tokenweir.intake import Intake, read_request
 from tokenweir.meter import Meter
 from tokenweir.metrics import Metrics
 from tokenweir.relay import Relay
@@ -48,6 +48,7 @@ class Passage:
         self._chain = config.chain
         self._model: str | None = None
         self._extra_usage: ExtraUsage | None = None
+        self._intake: Intake | None = None
         self._answer: Answer | None = None
         self._stream: web.StreamResponse | None = None
         self._success: Outcome = "ok"
@@ -65,17 +66,21 @@ class Passage:
             self._metrics.in_flight -= 1
             if self._answer is not None:
                 self._answer.close()
+            if self._intake is not None:
+                self._intake.close()
             self._finish()
 
     async def _obtain_answer(self) -> Answer:
         request, exchange, router = self._request, self._exchange, self._router
-        intake = await read_request(request, exchange, self._config.max_body)
+        self._intake = intake = await read_request(
+            request, exchange, self._config, needs_model=not router.is_trivial
+        )
         self._model = intake.model
-        if exchange.endpoint == "models":
+        if exchange.endpoint == "models" and not router.own_listing:
             reply = await self._chain.inbound("on_request", exchange)
             if reply is not None:
                 return self._answer_with(reply)
-            return await list_models(router, exchange, request.raw_path.partition("?")[2])
+            return await list_models(router, exchange)
         route = await router.route(intake.model, exchange)
         self._chain = route.chain
         access.check(self._config, request, self._target, router.holds_key(route))
@@ -106,6 +111,8 @@ class Passage:
 
     async def _deliver(self, answer: Answer) -> web.StreamResponse:
         """The answer decides how it is relayed: a request for a stream may get a JSON error."""
+        if isinstance(answer, SocketAnswer):
+            return await self._deliver_socket(answer)
         is_json = headers.is_json(answer.headers)
         if self._exchange.method == "HEAD":
             return await self._deliver_opaque(answer)
@@ -120,6 +127,8 @@ class Passage:
         reply = Reply._from_wire(await answer.read_all(), answer.status, answer.headers)
         answer.close()
         self._meter.see_reply(reply)
+        if self._exchange.path == "/v1/models" and (pool := self._router.own_listing):
+            pool.remember(reply)
         return self._respond(await self._chain.outbound(self._exchange, reply))
 
     def _respond(self, reply: Reply) -> web.Response:
@@ -164,6 +173,18 @@ class Passage:
         self._end_with(reply.status)
         return response
 
+    async def _deliver_socket(self, answer: SocketAnswer) -> web.StreamResponse:
+        self._stream = response = websocket.accept(answer.socket, self._config.max_body)
+        response.headers.update(answer.headers)
+        response.headers.update(self._exchange.response_headers)
+        if not response.can_prepare(self._request):
+            raise Reject("This is not a valid WebSocket handshake.")
+        await response.prepare(self._request)
+        self._end_with(answer.status)
+        if await websocket.relay(response, answer.socket):
+            self._end_with(502)
+        return response
+
     def _fail(self, error: Exception) -> web.StreamResponse:
         transport = self._request.transport
         if isinstance(error, ConnectionError) and (transport is None or transport.is_closing()):
@@ -206,4 +227,6 @@ def error_response(error: Reject, more_headers: headers.Headers | None = None) -
     )
     response.headers.update(more_headers or {})
     response.headers.update(error.headers)
+    if error.status == 408:
+        response.force_close()
     return response

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from aiohttp import web
 
 from tokenweir import shapes, sse
-from tokenweir.backends.connection import Answer
+from tokenweir.backends.answer import Answer
 from tokenweir.chain import Chain, StreamStages
 from tokenweir.config import Config
 from tokenweir.errors import Reject, StreamCut

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import errno
 import gc
+import logging
 import os
 import signal
 import socket
 from collections.abc import AsyncIterator
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
-from tokenweir import jsonio
+from tokenweir import headers, jsonio
 from tokenweir.backends.catalog import health, upstream_metrics
 from tokenweir.backends.routing import Router
 from tokenweir.chain import Chain
@@ -23,7 +25,16 @@ from tokenweir.passage import Passage
 from tokenweir.report import describe_running
 
 _BACKLOG = 4096
-_MAX_HEADER = 64 * 1024
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed request with the line that it stopped at, which may hold a key."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+_http_log = logging.getLogger("tokenweir.http")
+_http_log.addFilter(_is_our_fault)
 
 
 class Proxy:
@@ -69,8 +80,11 @@ async def running(config: Config) -> AsyncIterator[Proxy]:
             proxy.handle,
             handler_cancellation=True,
             access_log=None,
-            max_line_size=_MAX_HEADER,
-            max_field_size=_MAX_HEADER,
+            logger=_http_log,
+            # This also ends a connection whose headers never finish.
+            keepalive_timeout=config.timeouts.request,
+            max_line_size=headers.MAX_LINE,
+            max_field_size=headers.MAX_LINE,
         )
         # aiohttp waits this long twice before it cancels a handler.
         runner = web.ServerRunner(server, shutdown_timeout=config.timeouts.shutdown / 2)

@@ -5,7 +5,7 @@ import glob
 from typing import Any
 
 from tokenweir import jsonio
-from tokenweir.backends.connection import StoredAnswer
+from tokenweir.backends.answer import StoredAnswer
 from tokenweir.backends.routing import Router
 from tokenweir.errors import Failure
 from tokenweir.exchange import Exchange
@@ -13,19 +13,10 @@ from tokenweir.headers import Headers, media_type
 from tokenweir.metrics import PREFIX
 
 
-async def list_models(router: Router, exchange: Exchange, query: str) -> StoredAnswer:
+async def list_models(router: Router, exchange: Exchange) -> StoredAnswer:
     """Answer /v1/models or /v1/models/ID."""
     wanted = exchange.path[len("/v1/models/") :]
-    first, *others = router.pools.values()
-    entries: list[dict[str, Any]] | None = None
-    if not others and not router.routes and (first.is_embedded or not first.declared_models):
-        # Nothing to merge, so the client gets the server's own words, or its refusal.
-        listing = await first.listing(exchange.headers, query)
-        entries = first.remember(listing)
-        if not wanted or listing.status != 200:
-            return StoredAnswer(listing.status, listing.headers, listing._bytes or b"")
-    if entries is None:
-        entries = await _merged_models(router, exchange.headers)
+    entries = await _merged_models(router, exchange.headers)
     json: Any = {"object": "list", "data": entries}
     if wanted:
         json = next((entry for entry in entries if entry["id"] == wanted), None)

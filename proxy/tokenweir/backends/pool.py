@@ -1,5 +1,6 @@
 """A backend: its replicas, and the models that it lists."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -7,7 +8,7 @@ from tokenweir.backends.connection import Connection
 from tokenweir.backends.dialects import models_in
 from tokenweir.backends.replica import Replica
 from tokenweir.backends.supervisor import Engine
-from tokenweir.config import Timeouts, UpstreamOptions
+from tokenweir.config import Config, UpstreamOptions
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import Failure
 from tokenweir.headers import Headers
@@ -15,19 +16,19 @@ from tokenweir.reply import Reply
 
 
 class Pool:
-    def __init__(
-        self, name: str, options: UpstreamOptions | EngineOptions, timeouts: Timeouts
-    ) -> None:
+    def __init__(self, name: str, options: UpstreamOptions | EngineOptions, config: Config) -> None:
         self.name = name
         self.replicas: list[Replica]
         if isinstance(options, EngineOptions):
-            self.replicas = [Engine(name, options, timeouts)]
+            self.replicas = [Engine(name, options, config)]
             self.declared_models = [options.model_id]
         else:
-            self.replicas = [
-                Replica(name, address, Connection(name, timeouts), options.api_key, options.dialect)
-                for address in options.addresses
-            ]
+            self.replicas = []
+            for address, proxy in zip(options.addresses, options.proxies, strict=True):
+                connection = Connection(name, config, tls=options.tls, proxy=proxy)
+                self.replicas.append(
+                    Replica(name, address, connection, options.api_key, options.dialect)
+                )
             self.declared_models = options.models
         self.holds_key = any(replica.holds_key for replica in self.replicas)
         #: What the server listed when it was last asked.
@@ -54,24 +55,13 @@ class Pool:
         self._turn = turn = (self._turn + 1) % len(self.replicas)
         return sorted(self.replicas[turn:] + self.replicas[:turn], key=Replica.busyness)
 
-    async def listing(self, client: Headers, query: str = "") -> Reply:
-        """/v1/models of the first replica that answers."""
-        *others, last = self.least_busy_first()
-        for replica in others:
-            try:
-                return await replica.get("/v1/models", client, query)
-            except Failure:
-                continue
-        return await last.get("/v1/models", client, query)
-
     async def models(self, client: Headers) -> list[dict[str, Any]]:
-        """What the server lists now, and what the config says that it has."""
-        try:
-            listing = await self.listing(client)
-        except Failure:
-            entries = []
-        else:
-            entries = self.remember(listing)
+        """What the first replica to answer lists now, and what the config says that it has."""
+        entries = []
+        for replica in self.least_busy_first():
+            with contextlib.suppress(Failure):
+                entries = self.remember(await replica.get("/v1/models", client))
+                break
         named = {entry["id"] for entry in entries}
         return entries + [self.entry(model) for model in self.declared_models if model not in named]
 

@@ -6,12 +6,14 @@ import time
 
 from tokenweir import headers
 from tokenweir.backends.address import Address
-from tokenweir.backends.connection import Answer, Connection
+from tokenweir.backends.answer import Answer
+from tokenweir.backends.connection import Connection
 from tokenweir.backends.dialects import recognise
 from tokenweir.endpoints import Target
 from tokenweir.errors import Failure, Unreachable
 from tokenweir.headers import Headers
 from tokenweir.reply import Reply
+from tokenweir.upload import Upload
 
 log = logging.getLogger("tokenweir")
 _PROBE_TIMEOUT = 3.0
@@ -48,23 +50,21 @@ class Replica:
         """Sorts the replica to try first to the front."""
         failed_at = self._failed_at
         avoided = failed_at is not None and time.monotonic() - failed_at < _AVOID_AFTER_FAILURE
-        return avoided, self.in_flight + self._connection.open_answers
+        return avoided, self.in_flight + self._connection.answers.open
 
     async def send(
-        self, method: str, target: Target, query: str, sent: Headers, body: bytes
+        self, method: str, target: Target, query: str, sent: Headers, body: bytes | Upload
     ) -> Answer:
-        if self._api_key and target.path.startswith("/v1/messages"):
+        if self._api_key and ("anthropic-version" in sent or target.endpoint == "messages"):
             sent.setdefault("x-api-key", self._api_key)
         return await self._request(method, target.wire_path, query, sent, body)
 
-    async def get(self, path: str, client: Headers, query: str = "") -> Reply:
+    async def get(self, path: str, client: Headers) -> Reply:
         """Ask the server about itself, with the client's credentials if we hold none."""
         sent = Headers() if self.holds_key else headers.credentials_in(client)
-        if version := client.get("anthropic-version"):
-            sent["anthropic-version"] = version
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT):
-                answer = await self._request("GET", path, query, sent, b"")
+                answer = await self._request("GET", path, "", sent, b"")
                 try:
                     return Reply._from_wire(await answer.read_all(), answer.status, answer.headers)
                 finally:
@@ -112,7 +112,7 @@ class Replica:
         return self._dialect or ("generic" if refused else None)
 
     async def _request(
-        self, method: str, path: str, query: str, sent: Headers, body: bytes
+        self, method: str, path: str, query: str, sent: Headers, body: bytes | Upload
     ) -> Answer:
         if self._api_key:
             sent.setdefault("Authorization", f"Bearer {self._api_key}")

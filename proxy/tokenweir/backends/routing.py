@@ -17,15 +17,23 @@ _MODELS_IN_MESSAGE = 30
 class Router:
     def __init__(self, config: Config) -> None:
         self.pools = {
-            name: Pool(name, options, config.timeouts) for name, options in config.backends.items()
+            name: Pool(name, options, config) for name, options in config.backends.items()
         }
         self.routes = config.routes
         self._direct = {name: Route([], [Destination(name)], config.chain) for name in self.pools}
         self._sole = next(iter(self._direct.values())) if len(self.pools) == 1 else None
+        #: Whether the model that a request names has no bearing on where it goes.
+        self.is_trivial = self._sole is not None and not self.routes
 
     @property
     def replicas(self) -> list[Replica]:
         return [replica for pool in self.pools.values() for replica in pool.replicas]
+
+    @property
+    def own_listing(self) -> Pool | None:
+        """The server whose /v1/models can be relayed as it is, there being nothing to merge."""
+        pool = next(iter(self.pools.values()))
+        return pool if self.is_trivial and not pool.declared_models else None
 
     def knows(self, model: str) -> bool:
         """Whether the config or a backend names this model, rather than only a client."""

@@ -12,12 +12,14 @@ import time
 from asyncio.subprocess import PIPE, Process
 
 from tokenweir.backends.address import Address
-from tokenweir.backends.connection import Answer, Connection
+from tokenweir.backends.answer import Answer
+from tokenweir.backends.connection import Connection
 from tokenweir.backends.replica import Replica
-from tokenweir.config import Timeouts
+from tokenweir.config import Config
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import StartupError, Unreachable
 from tokenweir.headers import Headers
+from tokenweir.upload import Upload
 
 log = logging.getLogger("tokenweir")
 _WAIT_FOR_ENGINE = 30.0
@@ -26,10 +28,10 @@ _STABLE_AFTER = 60.0
 
 
 class Engine(Replica):
-    def __init__(self, name: str, options: EngineOptions, timeouts: Timeouts) -> None:
+    def __init__(self, name: str, options: EngineOptions, config: Config) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="tokenweir-")
         self._socket_path = os.path.join(self._folder.name, "engine")
-        connection = Connection(name, timeouts, self._socket_path)
+        connection = Connection(name, config, socket_path=self._socket_path)
         super().__init__(name, Address.parse("http://engine"), connection, dialect="tokenweir")
         self.url = None
         #: Where and how the model runs, in words.
@@ -52,7 +54,7 @@ class Engine(Replica):
         return self._ready.is_set() and self.device is not None
 
     async def _request(
-        self, method: str, path: str, query: str, sent: Headers, body: bytes
+        self, method: str, path: str, query: str, sent: Headers, body: bytes | Upload
     ) -> Answer:
         if not self._ready.is_set():
             try:

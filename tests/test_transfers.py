@@ -1,0 +1,162 @@
+"""Uploads, downloads and WebSockets, which are relayed as they come."""
+
+import asyncio
+import hashlib
+import random
+import tracemalloc
+
+import aiohttp
+import pytest
+from aiohttp import WSMsgType, web
+
+from harness import eventually
+
+TRANSCRIBE = "/v1/audio/transcriptions"
+FORM = {"Content-Type": "multipart/form-data; boundary=x"}
+MODEL = b'--x\r\nContent-Disposition: form-data; name="model"\r\n\r\nears\r\n'
+FILE = b'--x\r\nContent-Disposition: form-data; name="file"; filename="a.wav"\r\n\r\n'
+END = b"--x--\r\n"
+MIB = random.Random(0).randbytes(2**20)
+RENAMING = [{"model": "ears", "backend": "up", "upstream_model": "whisper"}]
+
+
+async def pieces_of(*pieces):
+    for piece in pieces:
+        if isinstance(piece, asyncio.Event):
+            await piece.wait()
+        else:
+            yield piece
+
+
+@pytest.fixture
+def peak_memory():
+    tracemalloc.start()
+    yield lambda: tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+
+@pytest.mark.parametrize("routes", [None, RENAMING])
+@pytest.mark.parametrize("model_first", [True, False])
+async def test_a_large_upload_arrives_intact_without_being_held(
+    proxy, upstream, routes, model_first, peak_memory
+):
+    async def digest(request):
+        received = hashlib.sha256()
+        async for piece in request.content.iter_any():
+            received.update(piece)
+        return web.Response(text=received.hexdigest())
+
+    def form(model):
+        file = [FILE, *[MIB] * 100, b"\r\n"]
+        return [model, *file, END] if model_first else [*file, model[:30], model[30:], END]
+
+    upstream.reads_bodies, upstream.handler = False, digest
+    sized = FORM | {"Content-Length": str(sum(map(len, form(MODEL))))}
+    client = await proxy(routes=routes)
+    result = await client.send("POST", TRANSCRIBE, data=pieces_of(*form(MODEL)), headers=sized)
+    expected = hashlib.sha256()
+    for piece in form(MODEL.replace(b"ears", b"whisper") if routes else MODEL):
+        expected.update(piece)
+    assert result.body.decode() == expected.hexdigest()
+    assert peak_memory() < 20 * 2**20
+
+
+async def test_an_upload_starts_to_arrive_before_it_ends(proxy, upstream):
+    begun = asyncio.Event()
+
+    async def handler(request):
+        first = await request.content.readany()
+        begun.set()
+        return web.Response(body=first + await request.content.read())
+
+    upstream.reads_bodies, upstream.handler = False, handler
+    result = await (await proxy()).send("PUT", "/files/a", data=pieces_of(b"one", begun, b"two"))
+    assert result.body == b"onetwo"
+
+
+async def test_an_upload_that_stalls_does_not_look_complete_to_the_backend(proxy, upstream):
+    client = await proxy(timeouts={"request": 0.3})
+    stalled = pieces_of(MODEL, FILE, asyncio.Event())
+    assert (await client.send("POST", TRANSCRIBE, data=stalled, headers=FORM)).status == 408
+    assert not upstream.requests
+
+
+async def test_an_upload_goes_whole_to_the_next_replica(proxy, upstream, new_upstream):
+    down = await new_upstream()
+    await down.stop()
+    client = await proxy(backend={"url": [upstream.url, down.url]}, routes=RENAMING)
+    for _ in range(2):
+        await client.send("POST", TRANSCRIBE, data=MODEL + FILE + END, headers=FORM)
+        assert upstream.last.body == MODEL.replace(b"ears", b"whisper") + FILE + END
+    assert len(upstream.requests) == 2
+
+
+@pytest.mark.parametrize("content_type", ["application/octet-stream", "application/json"])
+async def test_a_large_download_is_not_held(proxy, upstream, content_type, peak_memory):
+    upstream.streams(*[MIB] * 100, content_type=content_type)
+    async with (await proxy()).open("GET", "/v1/files/a/content") as response:
+        assert sum([len(piece) async for piece in response.content.iter_any()]) == 100 * 2**20
+    assert peak_memory() < 30 * 2**20
+
+
+@pytest.fixture
+def echo(upstream):
+    """Makes the upstream echo WebSocket messages. Returns the close codes that it has seen."""
+    closes = []
+
+    async def handler(request):
+        socket = web.WebSocketResponse(protocols=["realtime"], max_msg_size=0, autoclose=False)
+        await socket.prepare(request)
+        while (message := await socket.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
+            if message.data == "close":
+                await socket.close(code=4001, message=b"bye")
+            elif message.data == "crash":
+                request.transport.abort()
+            elif message.type is WSMsgType.TEXT:
+                await socket.send_str(message.data)
+            else:
+                await socket.send_bytes(message.data)
+        closes.append(message.data)
+        await socket.close()
+        return socket
+
+    upstream.handler = handler
+    return closes
+
+
+async def test_a_websocket_carries_messages_pings_and_the_clients_close(
+    proxy, upstream, echo, recorder
+):
+    client = await proxy([str(recorder)], backend={"api_key": "k"}, passthrough=["/v1/realtime"])
+    options = {"protocols": ["other", "realtime"], "max_msg_size": 0, "autoping": False}
+    async with client.session.ws_connect(f"{client.url}/v1/realtime?model=m", **options) as socket:
+        assert socket.protocol == "realtime"
+        await socket.send_str("héllo")
+        assert await socket.receive_str() == "héllo"
+        await socket.send_bytes(MIB * 6)
+        assert await socket.receive_bytes() == MIB * 6
+        await socket.ping(b"there?")
+        assert (await socket.receive()).data == b"there?"
+        await socket.close(code=4002)
+    await eventually(lambda: echo and recorder.seen)
+    assert (echo, recorder.seen[0].outcome) == ([4002], "ok")
+    assert upstream.last.path == "/v1/realtime?model=m"
+    assert upstream.last.headers["Authorization"] == "Bearer k"
+
+
+@pytest.mark.parametrize(("ending", "close"), [("close", (4001, "bye")), ("crash", (1011, ""))])
+async def test_a_websocket_shows_how_the_backend_ended_it(proxy, echo, ending, close):
+    client = await proxy()
+    async with client.session.ws_connect(f"{client.url}/v1/realtime") as socket:
+        await socket.send_str(ending)
+        message = await socket.receive()
+    assert (message.data, message.extra) == close
+
+
+async def test_a_websocket_can_be_refused_by_either(proxy, upstream, recorder):
+    upstream.replies({"error": "who are you?"}, 401)
+    for plugins, status in ((None, 401), ([str(recorder)], 403)):
+        client = await proxy(plugins)
+        with pytest.raises(aiohttp.WSServerHandshakeError) as raised:
+            await client.session.ws_connect(f"{client.url}/v1/realtime")
+        assert raised.value.status == status

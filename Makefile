@@ -4,24 +4,22 @@ CONFIG ?= config.example.yaml
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run test lint peers bench llama clean
+.PHONY: run test test-interop lint bench llama clean
 
 run: .venv/embedded.installed
 	$(BIN)/tokenweir serve $(CONFIG) $(ARGS)
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --ignore=tests/interop $(ARGS)
+
+# Real servers and clients, installed into .tools. Needs npm, and micromamba or a llama-server.
+test-interop: .venv/dev.installed $(addprefix .tools/,$(addsuffix .installed,llama dynamo clients aiperf node))
+	$(BIN)/python -m pytest tests/interop $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-
-# The real servers that some tests stand in front of. Without them, those tests are skipped.
-peers: .tools/bin/llama-server
-
-.tools/bin/llama-server:
-	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --channel conda-forge 'llama.cpp=*=cpu*'
 
 bench: .venv/dev.installed
 	$(BIN)/python bench/proxy.py
@@ -48,3 +46,31 @@ llama: .venv/created
 	@echo "Installing the test and lint tools into .venv"
 	@$(PIP) install --quiet --editable '.[embedded,dev]'
 	@touch $@
+
+.tools/llama.installed:
+	@mkdir -p .tools
+	command -v llama-server || micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/llama" \
+		--channel conda-forge 'llama.cpp=*=cpu*'
+	@touch $@
+
+# Only what the frontend imports: the full list has packages that need NVIDIA's own index.
+.tools/dynamo.installed:
+	$(call environment,dynamo,ai-dynamo-runtime==1.6.1 aiohttp msgspec packaging prometheus-client pyyaml pyzmq)
+	.tools/dynamo/bin/pip install --quiet --no-deps ai-dynamo==1.6.1
+	@touch $@
+
+.tools/clients.installed:
+	$(call environment,clients,anthropic==2.25.0 langchain-openai==1.8.11)
+	@touch $@
+
+.tools/aiperf.installed:
+	$(call environment,aiperf,aiperf==0.13.0)
+	@touch $@
+
+.tools/node.installed: tests/interop/package.json
+	@mkdir -p .tools/node
+	cp $< .tools/node
+	npm install --silent --no-package-lock --prefix .tools/node
+	@touch $@
+
+environment = $(PYTHON) -m venv .tools/$(1) && .tools/$(1)/bin/pip install --quiet --no-compile $(2)

@@ -33,17 +33,17 @@ def free_port():
 
 
 def find_llama_server():
-    tools = Path(__file__).parent.parent / ".tools" / "bin"
+    tools = Path(__file__).parent.parent / ".tools" / "llama" / "bin"
     found = shutil.which("llama-server") or shutil.which("llama-server", path=tools)
     return os.environ.get("LLAMA_SERVER") or found
 
 
 @contextlib.contextmanager
-def started(*command, ready_path="/health", patience=280, **popen):
-    """Run a command with `--port N` added, until `ready_path` answers 200."""
+def started(*command, ready_path="/health", port_flag="--port", patience=280, **popen):
+    """Run a command with a free port added, until `ready_path` answers 200."""
     port = free_port()
     with tempfile.NamedTemporaryFile() as log:
-        arguments = [*map(str, command), "--port", str(port)]
+        arguments = [*map(str, command), port_flag, str(port)]
         process = subprocess.Popen(arguments, stdout=log, stderr=log, **popen)
         server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         try:

@@ -8,14 +8,13 @@ import uvloop
 import yaml
 from hypothesis import settings
 
-from harness import Upstream, client_for
+from harness import SMALL_MODEL, Upstream, client_for
 from tokenweir.config import load_config
 from tokenweir.server import running
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-SMALL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 _PLUGIN_PREAMBLE = """\
 import asyncio
 from dataclasses import dataclass, field

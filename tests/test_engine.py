@@ -5,8 +5,7 @@ import asyncio
 import openai
 import pytest
 
-from conftest import SMALL_MODEL
-from harness import client_for
+from harness import SMALL_MODEL, client_for
 from servers import TOKENWEIR, started
 
 pytestmark = pytest.mark.model

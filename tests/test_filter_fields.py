@@ -124,3 +124,71 @@ async def test_bad_paths_are_a_400(proxy, upstream, paths):
     upstream.replies(completion())
     result = await (await proxy(["filter_fields"])).chat(response_fields=paths)
     assert (result.status, result.error["param"]) == (400, "response_fields")
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "path", "events"),
+    [
+        (
+            "messages",
+            "content/thinking",
+            [
+                {
+                    "type": "content_block_delta",
+                    "index": 0,
+                    "delta": {"type": "t", "thinking": "secret"},
+                },
+                {"type": "content_block_delta", "index": 1, "delta": {"type": "t", "text": "kept"}},
+                {"type": "message_stop"},
+            ],
+        ),
+        (
+            "responses",
+            "output/summary",
+            [
+                {
+                    "type": "response.reasoning_summary_text.delta",
+                    "output_index": 0,
+                    "summary_index": 0,
+                    "delta": "secret",
+                },
+                {
+                    "type": "response.output_item.done",
+                    "output_index": 0,
+                    "item": {"summary": [{"text": "secret"}]},
+                },
+                {
+                    "type": "response.output_text.delta",
+                    "output_index": 1,
+                    "content_index": 0,
+                    "delta": "kept",
+                },
+                {"type": "response.completed", "response": {"output": [{"summary": ["secret"]}]}},
+            ],
+        ),
+    ],
+)
+async def test_streaming_does_not_win_back_a_dropped_field(proxy, upstream, endpoint, path, events):
+    upstream.streams(*map(frame, events))
+    client = await proxy([{"filter_fields": {"drop": {endpoint: [path]}}}])
+    result = await client.post(f"/v1/{endpoint}", {"stream": True})
+    assert [event["type"] for event in result.events] == [event["type"] for event in events]
+    assert (b"secret" in result.body, b"kept" in result.body) == (False, True)
+
+
+async def test_leaving_out_v1_does_not_get_round_the_completions_rules(proxy, upstream):
+    upstream.replies(REPLY)
+    client = await proxy(["validate", {"filter_fields": {"keep": {"completions": ["id"]}}}])
+    assert (await client.post("/completions", {"prompt": "a"})).json == {"id": "c1"}
+    assert (await client.post("/completions", {"prompt": "a", "temperature": 9})).status == 400
+
+
+async def test_a_rewritten_reply_loses_its_digest_and_only_the_named_field(proxy, upstream):
+    call = {"id": "t", "extra_content": {"sig": "abc"}}
+    message = {"content": None, "reasoning_details": [], "tool_calls": [call]}
+    upstream.replies(
+        {"choices": [{"message": message}], "timings": {}}, headers={"Content-Digest": "x"}
+    )
+    result = await (await proxy([{"filter_fields": {"drop": ["timings"]}}])).chat()
+    assert result.json == {"choices": [{"message": message}]}
+    assert "Content-Digest" not in result.headers

@@ -22,11 +22,11 @@ BODY = json.dumps(REQUEST).encode()
 
 
 async def exchange_bytes(client, sent):
-    """Send raw bytes, and read until the proxy closes the connection."""
+    """Send raw bytes, and return what comes back first: b"" if the proxy hangs up."""
     reader, writer = await asyncio.open_connection(*client.url.removeprefix("http://").split(":"))
     with contextlib.closing(writer):
         writer.write(sent)
-        return await asyncio.wait_for(reader.read(), 20)
+        return await asyncio.wait_for(reader.read(4096), 20)
 
 
 def head(*lines):
@@ -67,7 +67,7 @@ async def test_time_to_send_a_request(proxy):
     client = await proxy(timeouts={"request": 0.3})
     answer = await exchange_bytes(client, head(b"Content-Length: 99") + b"{")
     assert answer.startswith(b"HTTP/1.1 408")
-    assert b'"code":"request_timeout"' in answer
+    assert b"Connection: close" in answer
     assert await exchange_bytes(client, head()[:-2]) == b""
 
 
@@ -85,9 +85,10 @@ async def test_malformed_http_is_refused_and_its_text_is_not_logged(proxy, caplo
     assert "secret" not in caplog.text
 
 
-async def test_a_header_that_is_not_utf_8_does_not_fail_the_request(proxy):
+async def test_a_header_that_is_not_utf_8_keeps_its_sense(proxy, upstream):
     lines = (b"X-Title: caf\xe9", b"Connection: close", b"Content-Length: %d" % len(BODY))
     assert (await exchange_bytes(await proxy(), head(*lines) + BODY)).startswith(b"HTTP/1.1 200")
+    assert upstream.last.headers["X-Title"] == "café"
 
 
 async def test_a_clients_text_stays_out_of_series_and_logs(proxy, upstream, caplog):

@@ -87,3 +87,10 @@ def test_reading_a_comment():
         assert TokenMetrics.from_comment(form) == TokenMetrics(24, 3, 1)
     for other in (":", ": llm_metrics {", "data: {}"):
         assert TokenMetrics.from_comment(other) is None
+
+
+async def test_final_usage_on_an_empty_choice_reaches_the_client_that_asked(proxy, upstream):
+    upstream.streams(running("a", 1), FINISH, chunk({}, usage={"completion_tokens": 2}), DONE)
+    client = await proxy(ALWAYS, backend={"dialect": "vllm"})
+    result = await client.stream(stream_options={"include_usage": True})
+    assert [event.get("usage") for event in result.events] == [None, None, {"completion_tokens": 2}]

@@ -85,3 +85,12 @@ async def test_a_connection_is_given_up_before_servers_close_it(proxy, upstream)
     await client.chat()
     first, second, late = (seen.peer for seen in upstream.requests)
     assert first == second != late
+
+
+async def test_a_shorter_keep_alive_that_the_server_announces_is_heeded(proxy, upstream):
+    client = await proxy()
+    upstream.replies(completion(), headers={"Keep-Alive": "timeout=1, max=5"})
+    await client.chat()
+    await asyncio.sleep(0.9)
+    await client.chat()
+    assert upstream.requests[0].peer != upstream.requests[1].peer

@@ -194,6 +194,7 @@ async def test_a_reply_that_a_plugin_keeps_is_not_spoilt_by_later_ones(proxy, pl
     [
         "def on_request(): raise KeyError('private')",
         "def on_request(): return 'private'",
+        "def on_request(): raise asyncio.CancelledError('private')",
         "def on_request(exchange): exchange.body['x'] = object()",
         "async def on_forward(): raise KeyError('private')",
         "def on_response(): raise KeyError('private')",
@@ -304,9 +305,12 @@ async def test_two_entries_share_a_series_of_their_own(proxy, plugin):
         ("chat", {}, None, {"max_tokens": 5}),
         ("chat", {"max_tokens": -1}, None, {"max_tokens": 5}),
         ("chat", {"max_completion_tokens": 9.0}, 9, {"max_completion_tokens": 5}),
-        ("chat", {"n_predict": 900}, 900, {"n_predict": 5, "max_tokens": 5}),
+        ("chat", {"n_predict": 900}, None, {"n_predict": 5, "max_tokens": 5}),
         ("responses", {}, None, {"max_output_tokens": 5}),
-        ("native", {"max_tokens": 7}, 7, {"max_tokens": 5, "n_predict": 5}),
+        ("native", {"max_tokens": 7}, 7, {"max_tokens": 5}),
+        ("native", {}, None, {"n_predict": 5}),
+        ("chat", {"max_tokens": 2, "n_predict": 20}, 20, {"max_tokens": 2, "n_predict": 5}),
+        ("chat", {"max_tokens": 2}, 2, {"max_tokens": 5}),
         ("embeddings", {}, None, {}),
     ],
 )
@@ -323,3 +327,62 @@ def test_the_built_ins_use_the_public_api_alone_and_the_core_never_imports_them(
     core = "".join(path.read_text() for path in (root / "proxy").rglob("*.py"))
     assert not re.search(r"(from|import) tokenweir\.|\b(exchange|event|reply|stats)\._", built_ins)
     assert "tokenweir_plugins" not in core
+
+
+async def test_a_plugin_that_times_out_a_read_cannot_make_the_stream_look_complete(
+    proxy, upstream, plugin
+):
+    impatient = plugin("""
+        @hookimpl
+        async def on_stream(events):
+            try:
+                while True:
+                    yield await asyncio.wait_for(anext(events), 0.2)
+            except TimeoutError:
+                async for event in events:
+                    yield event
+    """)
+    upstream.streams(A, asyncio.Event())
+    result = await (await proxy([str(impatient)])).stream()
+    assert "cancelled a read" in result.events[-1]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("hook", "status", "said"),
+    [
+        ("def on_response(exchange): return Reply.text(exchange, 'sorry')", 503, "sorry"),
+        ("def on_request(exchange): exchange.body['stream'] = False", 200, "Hello"),
+    ],
+)
+async def test_a_client_that_asked_for_a_stream_gets_one_whatever_a_plugin_did(
+    proxy, upstream, plugin, hook, status, said
+):
+    upstream.replies(completion(), status)
+    result = await (await proxy([str(plugin(f"@hookimpl\n{hook}"))])).stream()
+    assert (result.headers["Content-Type"], result.text) == ("text/event-stream", said)
+
+
+async def test_header_values_need_not_be_tidy_text(proxy, upstream, plugin):
+    sloppy = plugin("""
+        @hookimpl
+        def on_request(exchange):
+            exchange.headers["X-Key"] = exchange.key_name
+            exchange.headers["X-Model"] = exchange.response_headers["X-Model"] = exchange.body["model"]
+            exchange.response_headers["X-Left"] = 5
+            if exchange.body.get("n"):
+                raise Reject("no")
+    """)
+    client = await proxy([str(sloppy)])
+    model = "a\r\nX-Forged: 1"
+    results = [await client.chat(model=model), await client.chat(model=model, n=1)]
+    upstream.streams(A, FINISH, DONE)
+    for result in [*results, await client.stream(model=model)]:
+        assert (result.headers["X-Left"], result.headers["X-Model"]) == ("5", "a  X-Forged: 1")
+    assert not {"X-Key", "X-Forged"} & set(upstream.last.headers)
+
+
+async def test_plugins_that_had_started_are_shut_down_when_a_later_one_fails(proxy, plugin):
+    tracer, broken = plugin(TRACER), plugin("@hookimpl\ndef on_startup(): 1 / 0")
+    with pytest.raises(StartupError):
+        await proxy([{str(tracer): {"name": "1"}}, str(broken)])
+    assert tracer.seen == ["startup 1", "shutdown 1"]

@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from harness import DONE, FINISH, eventually, text
+from harness import CHAT, DONE, FINISH, REQUEST, eventually, text
+from tokenweir.backends import routing
 
 
 @pytest.fixture
@@ -138,3 +139,23 @@ async def test_health_is_503_only_while_no_backend_is_ready(proxy, upstream, oth
     assert (await client.get("/health")).status == 503
     await other.start()
     assert (await client.get("/health")).status == 200
+
+
+async def test_a_clients_key_goes_only_to_the_backend_that_serves_it(proxy, upstream, other, two):
+    client, key = await proxy(backends=two), {"Authorization": "Bearer for-a"}
+    await client.post(CHAT, REQUEST, headers=key)
+    await client.get("/v1/models", headers=key)
+    assert upstream.last.headers["Authorization"] == "Bearer for-a"
+    assert other.page_requests
+    assert not any("Authorization" in seen.headers for seen in other.page_requests)
+
+
+async def test_a_model_that_moves_is_followed(proxy, upstream, other, two, monkeypatch):
+    monkeypatch.setattr(routing, "_RELIST", 0)
+    client = await proxy(backends=two)
+    await client.chat()
+    upstream.lists()
+    other.lists("m")
+    async with asyncio.timeout(20):
+        while not other.requests:
+            await client.chat()

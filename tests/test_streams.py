@@ -105,8 +105,9 @@ async def test_an_event_does_not_wait_for_a_plugin_that_waits(proxy, upstream, p
         assert await response.content.readany() == A
 
 
-async def test_a_stream_with_the_wrong_content_type_still_runs_the_chain(proxy, upstream):
-    upstream.streams(ROLE, A, FINISH, DONE, content_type="text/plain")
+@pytest.mark.parametrize("label", ["text/plain", "application/json"])
+async def test_a_stream_with_the_wrong_content_type_still_runs_the_chain(proxy, upstream, label):
+    upstream.streams(ROLE, A, FINISH, DONE, content_type=label)
     assert (await (await proxy()).stream()).deltas[0] == {"role": "assistant", "content": "a"}
 
 
@@ -208,3 +209,8 @@ async def test_an_edited_event_keeps_odd_values_and_escapes_unicode_line_ends(pr
     body = (await (await proxy()).stream(response_fields=["choices"])).body
     assert body == (odd % 10**30).replace(b',"x":1', b"") + DONE
     assert json.loads(body.decode().splitlines()[0][6:])
+
+
+async def test_a_stream_that_ends_with_a_choice_missing_is_cut(proxy, upstream):
+    upstream.streams(A, FINISH)
+    assert "error" in (await (await proxy()).stream(n=2)).events[-1]

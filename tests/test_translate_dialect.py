@@ -1,8 +1,13 @@
 import asyncio
+import random
 
 import pytest
+from llama_cpp import llama_cpp
 
 from harness import CHAT, REQUEST
+from tokenweir.engine.model import Model
+from tokenweir.engine.options import EngineOptions
+from tokenweir_plugins import gbnf
 
 SCHEMA = {"type": "object"}
 FORMAT = {
@@ -143,3 +148,75 @@ async def test_it_runs_after_a_plugin_that_is_listed_later(proxy, upstream, plug
     late = plugin("@hookimpl\ndef on_forward(exchange): exchange.body['repetition_penalty'] = 2")
     await (await proxy(["defaults", str(late)], backend={"dialect": "llamacpp"})).chat()
     assert upstream.last.json["repeat_penalty"] == 2
+
+
+async def test_a_slow_or_refused_probe_is_shared_and_carries_the_clients_headers(proxy, upstream):
+    client = await proxy()
+    upstream.pages["/v1/models"] = 403
+    body, gate = REQUEST | {"top_k": 5}, {"X-Gateway-Key": "k"}
+    results = await asyncio.gather(*(client.post(CHAT, body, headers=gate) for _ in range(20)))
+    assert {result.status for result in results} == {200}
+    (probe,) = upstream.page_requests
+    assert probe.headers["X-Gateway-Key"] == "k"
+    assert (await client.chat(guided_regex="a")).error["code"] == "dialect_unknown"
+
+
+async def test_a_replica_that_cannot_be_identified_is_passed_over(proxy, upstream, new_upstream):
+    failing = await new_upstream()
+    failing.pages["/v1/models"] = 500
+    client = await proxy(backend={"url": [failing.url, upstream.url]})
+    assert [(await client.chat(ignore_eos=True)).status for _ in range(4)] == [200] * 4
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ('root ::= yes_no\nyes_no ::= "yes" | "no"', "from '_no"),
+        ('root ::= "yes"\n  | "no"', "on line 2"),
+        ("root ::= 'yes'", "cannot be read"),
+        ("root ::= answer", "the rule answer is not defined"),
+        ("root ::= (", "not closed"),
+        ('root ::= " "? (root "a")', "left-recursive"),
+    ],
+)
+async def test_a_grammar_that_llama_cpp_cannot_read_is_not_sent(proxy, upstream, grammar, cause):
+    result = await (await proxy(backend={"dialect": "llamacpp"})).chat(guided_grammar=grammar)
+    assert (result.status, result.error["param"]) == (400, "guided_grammar")
+    assert cause in result.error["message"]
+
+
+def test_the_grammar_check_agrees_with_llama_cpp(random_gguf):
+    model = Model(random_gguf, EngineOptions("", gpu_layers=0))
+    pieces = [
+        '"a"',
+        '"\\n"',
+        "[a-z]",
+        r"[^\-]",
+        ".",
+        "x",
+        "x",
+        "root",
+        "(",
+        ")",
+        '("b" | x)',
+        "|",
+        "\n",
+    ]
+    pieces += ["*", "+", "?", "{2}", "{0,3}", "# note", '\nx ::= "c"', "'", "_", r'"\q"', "{3000}"]
+    chance, verdicts = random.Random(0), []
+    for _ in range(4000):
+        grammar = "root ::= " + " ".join(chance.choices(pieces, k=chance.randint(1, 5)))
+        grammar += chance.choice(['\nx ::= "d" x?', "\nx ::= [0-9]", ""])
+        sampler = llama_cpp.llama_sampler_init_grammar(
+            model.vocabulary._vocab, grammar.encode(), b"root"
+        )
+        try:
+            accepted = bool(gbnf.checked(grammar))
+        except ValueError:
+            accepted = False
+        assert sampler or not accepted, grammar
+        verdicts.append((accepted, bool(sampler)))
+        if sampler:
+            llama_cpp.llama_sampler_free(sampler)
+    # llama.cpp overlooks some left recursion, on which it would never finish.
+    assert verdicts.count((False, True)) < 20 < 400 < verdicts.count((True, True))

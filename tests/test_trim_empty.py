@@ -1,8 +1,9 @@
 import random
 
+import openai
 import pytest
 
-from harness import DONE, ENVELOPE, FINISH, ROLE, USAGE, chunk, completion, frame, text
+from harness import DONE, ENVELOPE, FINISH, REQUEST, ROLE, USAGE, chunk, completion, frame, text
 
 A, B, BLANK = text("a"), text("b"), text("")
 OPENED = {"role": "assistant", "content": "a"}
@@ -66,15 +67,19 @@ async def test_interleaved_choices_each_keep_their_text_one_role_and_their_end(p
             ]
             for n, each in enumerate(texts)
         ]
+        openers = [queue.pop(0) for queue in queues]
         order = [n for n, queue in enumerate(queues) for _ in queue]
         chance.shuffle(order)
-        upstream.streams(*(queues[n].pop(0) for n in order), DONE)
+        upstream.streams(*openers, *(queues[n].pop(0) for n in order), DONE)
         choices = [event["choices"][0] for event in (await client.stream(n=3)).events]
+        assert list(dict.fromkeys(choice["index"] for choice in choices)) == [0, 1, 2]
         for n, expected in enumerate(texts):
             *said, last = own = [choice for choice in choices if choice["index"] == n]
             assert [c["delta"].get("role") for c in own] == ["assistant"] + [None] * len(said)
             assert last["finish_reason"] == "stop"
-            assert "|".join(c["delta"]["content"] for c in said) == "|".join(expected).strip("|")
+            assert "|".join(
+                c["delta"]["content"] for c in said if "content" in c["delta"]
+            ) == "|".join(expected).strip("|")
 
 
 async def test_a_blank_reply_stays_valid_and_is_counted_and_logged(proxy, upstream, caplog):
@@ -91,7 +96,9 @@ async def test_a_blank_reply_stays_valid_and_is_counted_and_logged(proxy, upstre
 
 async def test_on_empty_error(proxy, upstream):
     client = await proxy([{"trim_empty": {"on_empty": "error"}}, "filter_fields"])
-    assert (await client.chat(response_fields=["choices/finish_reason"])).status == 200
+    assert (
+        await client.chat(response_fields=["choices/finish_reason", "choices/message/role"])
+    ).status == 200
     upstream.replies(completion(""))
     assert (await client.chat()).status == 502
     upstream.streams(ROLE, FINISH, DONE)
@@ -107,3 +114,18 @@ async def test_completions_are_trimmed_too(proxy, upstream):
     upstream.streams(*chunks, DONE)
     result = await (await proxy()).post("/v1/completions", {"prompt": "", "stream": True})
     assert result.body == chunks[1] + DONE
+
+
+async def test_the_official_stream_helper_gets_its_choices_in_order(proxy, upstream):
+    client = await proxy()
+    openers = [chunk({"role": "assistant", "content": ""}, index=n) for n in (0, 1)]
+    upstream.streams(*openers, text("b", index=1), A, FINISH, chunk({}, "stop", 1), DONE)
+    async with (
+        openai.AsyncOpenAI(base_url=f"{client.url}/v1", api_key="none") as sdk,
+        sdk.chat.completions.stream(**REQUEST, n=2) as events,
+    ):
+        choices = (await events.get_final_completion()).choices
+    assert [(c.message.role, c.message.content) for c in choices] == [
+        ("assistant", "a"),
+        ("assistant", "b"),
+    ]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenweir import Reject
+from tokenweir import Endpoint, Exchange, Reject
 
 GUIDES = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 EXTENSION_FIELDS = frozenset(
@@ -10,6 +10,15 @@ EXTENSION_FIELDS = frozenset(
     | {"guided_decoding_backend", "guided_whitespace_pattern", *GUIDES}
 )
 GENERATING = frozenset({"chat", "completions", "responses", "messages", "native"})
+
+
+def openai_endpoint(exchange: Exchange) -> Endpoint:
+    """Without /v1, two paths are llama.cpp's own, but to other servers they are still OpenAI's."""
+    if exchange.path == "/completions":
+        return "completions"
+    if exchange.path == "/embeddings" and "input" in exchange.body:
+        return "embeddings"
+    return exchange.endpoint
 
 
 def guides_in(body: dict[str, Any]) -> list[str]:

@@ -39,6 +39,20 @@ class Paths:
     def drop(self, value: Any, needed: Needed | None = None) -> Any:
         return _or_empty(_Pruner(False, needed is not None).prune(value, [self], needed), value)
 
+    def prune_member(self, keep: bool, value: Any, places: list[Sequence[str | int]]) -> Any:
+        """Keep or drop within a value that stands at each of `places`. It may come to MISSING."""
+        reached = []
+        for place in places:
+            nodes = [self]
+            for step in place:
+                inner = [node for node in nodes if node.ends] + _entering(nodes, str(step))
+                if isinstance(step, int):
+                    inner += [node.implicit for node in nodes if node.implicit]
+                nodes = inner
+            reached += nodes
+        needed = {"type": True} if isinstance(value, dict) and "type" in value else None
+        return _Pruner(keep, in_stream=False).prune(value, reached, needed)
+
 
 class _Pruner:
     def __init__(self, keeps_named: bool, in_stream: bool) -> None:

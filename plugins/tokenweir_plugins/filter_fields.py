@@ -1,8 +1,10 @@
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenweir import Endpoint, Event, Exchange, Reject, Reply, hookimpl
+from tokenweir_plugins import typed_events
+from tokenweir_plugins.extensions import openai_endpoint
 from tokenweir_plugins.field_paths import MISSING, Needed, Paths, look_up, split
 
 _REQUEST_FIELDS = ("response_fields", "requested_fields")
@@ -15,21 +17,6 @@ _CHUNK: Needed = {
     "choices": {"index": True, "delta": {"role": True}, "finish_reason": True},
 }
 _NATIVE_FRAME: Needed = {"index": True, "stop": True}
-_TYPED_EVENT: Needed = dict.fromkeys(
-    (
-        "type",
-        "sequence_number",
-        "index",
-        "item_id",
-        "output_index",
-        "content_index",
-        "summary_index",
-        "annotation_index",
-    ),
-    True,
-)
-# The member in which a typed event holds the reply, or as much of it as there is.
-_REPLY_MEMBER = {"responses": "response", "messages": "message"}
 
 ByEndpoint = list[str] | dict[Endpoint, list[str]]
 
@@ -61,9 +48,9 @@ class FilterFields:
         """The operator's go first, so that a request cannot win back what they remove."""
         endpoint = exchange.endpoint
         filters = []
-        if paths := _for_endpoint(self.keep, endpoint):
+        if paths := _for_exchange(self.keep, exchange):
             filters.append(_Filter("keep", paths, endpoint))
-        if paths := _for_endpoint(self.drop, endpoint):
+        if paths := _for_exchange(self.drop, exchange):
             filters.append(_Filter("drop", paths, endpoint))
         if paths := self._requested(exchange):
             filters.append(_Filter("flat" if endpoint in _NATIVE else "keep", paths, endpoint))
@@ -111,23 +98,37 @@ class _Filter:
             if self._action != "flat":
                 return self._apply(json, _NATIVE_FRAME)
             return self.whole(json) if json.get("stop") is True else json
-        return self._apply(json, _CHUNK if "type" not in json else _TYPED_EVENT)
+        if self._endpoint in ("responses", "messages"):
+            return self._typed_event(json)
+        return self._apply(json, _CHUNK)
+
+    def _typed_event(self, event: dict[str, Any]) -> dict[str, Any]:
+        tree, kept = self._tree(event, for_chunks=False), {}
+        for name, value in event.items():
+            if name not in typed_events.STRUCTURE:
+                place = typed_events.place_of(event, name)
+                places: list[Sequence[str | int]] = [[name]] if place is None else [[name], place]
+                value = tree.prune_member(self._action != "drop", value, places)
+            if value is not MISSING:
+                kept[name] = value
+        return kept
 
     def _apply(self, json: Any, needed: Needed | None) -> Any:
+        tree = self._tree(json, for_chunks=needed is not None)
+        return tree.drop(json, needed) if self._action == "drop" else tree.keep(json, needed)
+
+    def _tree(self, json: Any, for_chunks: bool) -> Paths:
         literal: tuple[str, ...] = ()
         if self._dotted and isinstance(json, dict):
             literal = tuple(path for path in self._dotted if path in json)
         if literal not in self._trees:
             paths = [split(path, json) for path in self._paths]
-            self._trees[literal] = Paths(paths if needed is None else self._for_chunks(paths))
-        tree = self._trees[literal]
-        return tree.drop(json, needed) if self._action == "drop" else tree.keep(json, needed)
-
-    def _for_chunks(self, paths: list[list[str]]) -> list[list[str]]:
-        """Paths are written for whole replies, so add where a stream has the same things."""
-        if member := _REPLY_MEMBER.get(self._endpoint):
-            return paths + [[member, *path] for path in paths]
-        return paths + [["delta" if name == "message" else name for name in path] for path in paths]
+            if for_chunks:
+                paths += [
+                    ["delta" if name == "message" else name for name in each] for each in paths
+                ]
+            self._trees[literal] = Paths(paths)
+        return self._trees[literal]
 
 
 def _is_openai_style(json: Any) -> bool:
@@ -135,10 +136,10 @@ def _is_openai_style(json: Any) -> bool:
     return isinstance(json, dict) and ("choices" in json or json.get("object") == "list")
 
 
-def _for_endpoint(option: ByEndpoint, endpoint: Endpoint) -> list[str]:
+def _for_exchange(option: ByEndpoint, exchange: Exchange) -> list[str]:
     if isinstance(option, dict):
-        return option.get(endpoint, [])
-    return option if endpoint == "chat" else []
+        return option.get(exchange.endpoint, option.get(openai_endpoint(exchange), []))
+    return option if exchange.endpoint == "chat" else []
 
 
 def _checked(name: str, paths: Any) -> list[str]:

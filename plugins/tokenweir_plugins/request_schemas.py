@@ -86,6 +86,8 @@ def request_schemas(strict: bool, roles: list[str]) -> dict[str, Schema]:
             encoding_format=_one_of("float", "base64") if strict else _TEXT,
         ),
     }
+    # OpenAI requires the prompt, but lets it be null.
+    schemas["completions"]["properties"]["prompt"] = prompt
     if strict:
         for schema in schemas.values():
             schema["required"].append("model")
@@ -95,10 +97,8 @@ def request_schemas(strict: bool, roles: list[str]) -> dict[str, Schema]:
         # vLLM takes `messages` for embeddings and `prompt_embeds` for completions.
         for endpoint, other in (("embeddings", "messages"), ("completions", "prompt_embeds")):
             schema = schemas[endpoint]
-            (name,) = schema.pop("required")
-            schema["properties"][name] = prompt
             schema["if"] = {"not": {"required": [other]}}
-            schema["then"] = _object({name: _of("string", "array")})
+            schema["then"] = {"required": schema.pop("required")}
     return schemas
 
 
@@ -138,7 +138,7 @@ def _prompt(strict: bool) -> Schema:
         # llama.cpp mixes text with tokens, and takes objects for images.
         item |= {"type": ["string", "integer", "array", "object"]}
         item |= {"items": {"type": ["integer", "string"], "minimum": 0}}
-    return _of("string", "array", minItems=1, items=item)
+    return _of("string", "array", *(() if strict else ("object",)), minItems=1, items=item)
 
 
 def _messages(strict: bool, roles: list[str]) -> Schema:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tokenweir import Exchange, Reject, hookimpl
+from tokenweir_plugins import gbnf
 from tokenweir_plugins.extensions import (
     EXTENSION_FIELDS,
     GENERATING,
@@ -22,8 +23,7 @@ _ON_NEWER_ENDPOINTS: dict[tuple[str | None, str], tuple[str, ...]] = {
     ("llamacpp", "responses"): ("ignore_eos",),
 }
 _GUIDE_OPTIONS = ("guided_whitespace_pattern", "guided_decoding_backend")
-_GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
-_GBNF_ESCAPES = {ord('"'): '\\"', ord("\\"): "\\\\"} | {n: f"\\x{n:02x}" for n in range(32)}
+_MAX_GRAMMAR = 100_000
 
 
 @dataclass
@@ -38,9 +38,11 @@ class TranslateDialect:
         varies = body.get("max_tokens") == -1 or "max_completion_tokens" in body
         if not varies and EXTENSION_FIELDS.isdisjoint(body):
             return
-        dialect = await exchange.backend.identify()
-        request = _Request(body, exchange.endpoint, exchange.backend.name, dialect)
-        if dialect is None and (constraints := request.constraints()):
+        request = _Request(body, exchange.endpoint, exchange.backend.name)
+        constraints = request.constraints()
+        matters = bool(constraints or body.get("repetition_penalty"))
+        request.dialect = dialect = await exchange.backend.identify(insist=matters)
+        if dialect is None and constraints:
             message = (
                 f"Backend {request.backend} did not say what server it is, so {constraints[0]} "
                 "might be ignored. Try again, or set the backend's `dialect`."
@@ -56,7 +58,7 @@ class _Request:
     body: dict[str, Any]
     endpoint: str
     backend: str
-    dialect: str | None
+    dialect: str | None = None
 
     def constraints(self) -> list[str]:
         lengths = [name for name in _LENGTHS if self.body.get(name)]
@@ -104,6 +106,8 @@ class _Request:
                 value = json.loads(value)
             except ValueError as error:
                 raise Reject(f"guided_json is not valid JSON: {error}", param=name) from None
+        if name == "guided_json" and not isinstance(value, dict):
+            raise Reject("guided_json must be a JSON Schema object", param=name)
         is_texts = isinstance(value, list) and all(isinstance(each, str) for each in value)
         if name == "guided_choice" and not is_texts:
             raise Reject("guided_choice must be a list of strings", param=name)
@@ -168,16 +172,23 @@ def _llamacpp(request: _Request) -> None:
     body.pop("min_tokens", None)
     match request.take_guide("grammar", "json_schema"):
         case "guided_json", schema if request.endpoint == "chat":
-            request.set_response_format(schema)
+            # Some builds take an empty schema for none, and the others for this one.
+            request.set_response_format(schema or {"type": "object"})
         case "guided_json", schema:
             body["json_schema"] = schema
         case "guided_choice", choices:
-            literals = [f'"{choice.translate(_GBNF_ESCAPES)}"' for choice in choices]
-            body["grammar"] = f"root ::= {' | '.join(literals)}"
-        case "guided_grammar", str(grammar) if _GBNF_ROOT.search(grammar):
-            body["grammar"] = grammar
-        case "guided_grammar", _:
-            request.refuse("guided_grammar", " unless it is GBNF, with a `root ::=` rule")
+            body["grammar"] = gbnf.choice_grammar(choices)
+        case "guided_grammar", grammar:
+            if not isinstance(grammar, str) or len(grammar) > _MAX_GRAMMAR:
+                request.refuse(
+                    "guided_grammar", f" unless it is text, of at most {_MAX_GRAMMAR} characters"
+                )
+            try:
+                body["grammar"] = gbnf.checked(grammar)
+            except ValueError as error:
+                request.refuse(
+                    "guided_grammar", f", which is not GBNF as llama.cpp has it: {error}"
+                )
         case "guided_regex", _:
             request.refuse("guided_regex", "; use guided_grammar or guided_choice")
 

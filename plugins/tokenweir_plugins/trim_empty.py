@@ -29,12 +29,10 @@ class TrimEmpty:
 
     @hookimpl
     def on_response(self, exchange: Exchange, reply: Reply) -> None:
-        if exchange.endpoint not in _ENDPOINTS or reply.is_error:
+        # By what the backend sent: a reply that was filtered down to nothing is not a blank one.
+        if exchange.endpoint not in _ENDPOINTS or exchange.stats.has_output or reply.is_error:
             return
-        choices = choices_of(reply.json)
-        # A reply that was filtered down to its other fields is not a blank one.
-        has_text_field = any("text" in each or "content" in _said(each) for each in choices)
-        if has_text_field and not carries_output(reply.json):
+        if choices_of(reply.json) and not carries_output(reply.json):
             self._found_blank_reply(exchange)
 
     @hookimpl
@@ -49,7 +47,7 @@ class TrimEmpty:
         async for event in events:
             kept = trimmer.push(event)
             if is_blank_so_far:
-                if exchange.stats.ttft is not None or carries_output(event.json) or event.is_error:
+                if exchange.stats.has_output or carries_output(event.json) or event.is_error:
                     is_blank_so_far = False
                     kept = endings + kept
                 elif self.on_empty == "error" and event.json and len(endings) < _MAX_HELD:
@@ -90,6 +88,7 @@ class _Trimmer:
         for choice in choices_of(chunk):
             index = choice.get("index", 0)
             if index not in self._introduced:
+                kept += self._open_choices_before(index, chunk)
                 self._introduce(choice, index)
             is_idle = index in self._held or index not in self._flowing
             if is_idle and carries_output({"choices": [choice]}):
@@ -113,22 +112,38 @@ class _Trimmer:
             if index in self._flowing:
                 flowing.append(index)
             elif choice and index not in self._introduced and not role:
-                self._openers[index] = (event, _said(choice).get("role"))
+                self._openers[index] = (event, _delta_of(choice).get("role"))
         # A chunk that also opens another choice stays out, or that choice's role would come twice.
         if flowing and not self._interior and len(flowing) >= len(event.json["choices"]):
             held = self._held.setdefault(flowing[0], [])
             if len(held) < _MAX_HELD:
                 held.append(event)
 
+    def _open_choices_before(self, index: Any, chunk: Any) -> list[Event]:
+        """openai-python's stream helper fails unless choices first appear in order."""
+        if not isinstance(index, int):
+            return []
+        present = [choice.get("index", 0) for choice in choices_of(chunk)]
+        earlier = [
+            n for n in self._openers if isinstance(n, int) and n < index and n not in present
+        ]
+        openers = []
+        for number in sorted(earlier):
+            opener, _ = self._openers.pop(number)
+            self._introduced.add(number)
+            own = [each for each in choices_of(opener.json) if each.get("index", 0) == number]
+            openers.append(Event(json={**opener.json, "choices": own}))
+        return openers
+
     def _introduce(self, choice: dict[str, Any], index: Any) -> None:
         self._introduced.add(index)
         _, role = self._openers.pop(index, (None, None))
-        delta = _said(choice)
+        delta = _delta_of(choice)
         if role and not delta.get("role"):
             delta.pop("role", None)
             choice["delta"] = {"role": role, **delta}
 
 
-def _said(choice: dict[str, Any]) -> dict[str, Any]:
-    said = choice.get("delta") or choice.get("message")
-    return said if isinstance(said, dict) else {}
+def _delta_of(choice: dict[str, Any]) -> dict[str, Any]:
+    delta = choice.get("delta")
+    return delta if isinstance(delta, dict) else {}

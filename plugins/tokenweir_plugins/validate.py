@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from tokenweir import Exchange, Reject, hookimpl
+from tokenweir_plugins.extensions import openai_endpoint
 from tokenweir_plugins.request_schemas import Schema, request_schemas
 from tokenweir_plugins.schema_check import SchemaCheck
 
@@ -30,7 +31,8 @@ class Validate:
 
     @hookimpl
     async def on_request(self, exchange: Exchange) -> None:
-        checks = self._checks.get(exchange.endpoint)
+        endpoint = openai_endpoint(exchange)
+        checks = self._checks.get(endpoint)
         if checks is None:
             return
         body = exchange.body
@@ -41,11 +43,11 @@ class Validate:
         _refuse_nan(body, "")
         if isinstance(body.get("nvext"), dict):
             _refuse_nan(body["nvext"], "nvext.")
-        if exchange.endpoint == "chat":
+        if endpoint == "chat":
             _check_tool_choice(body)
             if body.get("top_logprobs") and not body.get("logprobs"):
                 _refuse("top_logprobs", "needs logprobs to be true")
-        elif exchange.endpoint == "completions":
+        elif endpoint == "completions":
             best_of, choices = body.get("best_of"), body.get("n") or 1
             if best_of and best_of < choices:
                 _refuse("best_of", f"must be at least n ({choices}), got {best_of}")

@@ -112,11 +112,16 @@ class Chain:
                 log.exception("Plugin %s failed in %s", plugin, hook)
 
     async def start(self) -> None:
-        for plugin, call in self.steps["on_startup"]:
+        """Run `on_startup`. If one fails, the plugins that had started are shut down."""
+        starting = self.steps["on_startup"]
+        for position, (plugin, call) in enumerate(starting):
             try:
                 if inspect.isawaitable(result := call()):
                     await result
             except Exception as error:
+                unstarted = {step.plugin for step in starting[position:]}
+                started = [each for each in self.plugins if each.name not in unstarted]
+                await Chain(started).notify("on_shutdown")
                 raise StartupError(
                     f"plugin {plugin} failed in on_startup: {describe(error)}"
                 ) from error
@@ -166,7 +171,7 @@ class StreamStages:
                 log.exception("Plugin %s failed while its stream was closed", plugin)
 
 
-def blame(plugin: str, hook: str, error: Exception) -> Reject:
+def blame(plugin: str, hook: str, error: BaseException) -> Reject:
     """What the client is told of an exception in a hook. Its text may be private, so is logged."""
     if isinstance(error, Reject):
         error._plugin = plugin

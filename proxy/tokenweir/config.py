@@ -202,7 +202,9 @@ def _route(setting: Setting, backends: list[str], shared: Chain) -> Route:
     left_out: list[Plugin] = []
     for entry in keys.without:
         name = entry.read(str)
-        named = [each for each in shared.plugins if name in (each.name, each.name.split(":")[-1])]
+        named = [
+            each for each in shared.plugins if name in (each.name, type(each.instance).__name__)
+        ]
         if not named:
             hint = suggest(name, {plugin.name for plugin in shared.plugins})
             raise entry.error(f"the chain has no {name}; {hint}")

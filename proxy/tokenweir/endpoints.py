@@ -22,9 +22,9 @@ Endpoint = Literal[
     "other",
 ]
 
-# The fields that bound the output, strongest first. The first standard one is set by default.
+# The fields that bound the output, the usual one first.
 OUTPUT_LIMIT_FIELDS: dict[Endpoint, tuple[str, ...]] = {
-    "chat": ("max_completion_tokens", "max_tokens", "n_predict"),
+    "chat": ("max_tokens", "max_completion_tokens", "n_predict"),
     "completions": ("max_tokens", "max_completion_tokens", "n_predict"),
     "responses": ("max_output_tokens", "max_tokens", "max_completion_tokens", "n_predict"),
     "messages": ("max_tokens",),

@@ -1,11 +1,12 @@
 """One request and what is known of its answer: the object that every hook is given."""
 
 import itertools
+import math
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from multidict import CIMultiDict
 
@@ -25,6 +26,8 @@ class Stats:
     cached_tokens: int | None = None
     #: Whether `output_tokens` is the proxy's estimate rather than the backend's count.
     estimated: bool = False
+    #: Whether the backend has sent any text, reasoning or tool call.
+    has_output: bool = False
     #: From the request's arrival to the first chunk with output. None for whole replies.
     ttft: float | None = None
     #: The mean time for each token after the first chunk.
@@ -38,6 +41,12 @@ class Stats:
         return (self._ended or time.monotonic()) - self._started
 
 
+class Identify(Protocol):
+    def __call__(self, insist: bool = True) -> Awaitable[str | None]:
+        """The server's dialect, or None if it does not tell. Without `insist`, a server that
+        lately failed to is not asked again."""
+
+
 @dataclass(slots=True)
 class Backend:
     """Where an attempt is going."""
@@ -45,8 +54,7 @@ class Backend:
     name: str
     #: The replica's base URL; None for an embedded model.
     url: str | None
-    #: `await backend.identify()` gives the server's dialect, or None if it cannot be asked now.
-    identify: Callable[[], Awaitable[str | None]] = field(repr=False)
+    identify: Identify = field(repr=False)
 
 
 @dataclass(slots=True, eq=False)
@@ -75,29 +83,38 @@ class Exchange:
 
     @property
     def max_output_tokens(self) -> int | None:
-        """The limit on output, in whichever field the endpoint uses. None is unlimited."""
-        for name in OUTPUT_LIMIT_FIELDS.get(self.endpoint, ()):
-            limit = self.body.get(name)
-            if isinstance(limit, int | float):
-                return int(limit) if 0 <= limit < float("inf") else None
-        return None
+        """The limit on output, in whichever fields the endpoint uses. None is unlimited.
+
+        Servers differ on which of several fields wins, so this is the largest.
+        """
+        limits = self._output_limits()
+        largest = max(limits.values(), default=math.inf)
+        return None if largest == math.inf else int(largest)
 
     @max_output_tokens.setter
     def max_output_tokens(self, limit: int | None) -> None:
-        names = OUTPUT_LIMIT_FIELDS.get(self.endpoint)
-        if not names:
-            return
-        # Servers differ on which field wins, so every one that is present gets the limit.
-        present = [name for name in names if self.body.get(name) is not None]
-        if self.endpoint != "chat":
-            present.append(names[0])
-        elif "max_completion_tokens" not in present:
-            present.append("max_tokens")
-        for name in present:
+        limits = self._output_limits()
+        is_lowered = limit is not None and limit <= max(limits.values(), default=0)
+        for name, present in limits.items():
             if limit is None:
                 self.body.pop(name, None)
-            else:
+            elif not is_lowered or present > limit:
                 self.body[name] = limit
+
+    def _output_limits(self) -> dict[str, float]:
+        """The fields that are there, and one that every server reads even if it is not."""
+        names = OUTPUT_LIMIT_FIELDS.get(self.endpoint, ())
+        values = {name: self.body[name] for name in names if self.body.get(name) is not None}
+        is_chats_own = self.endpoint == "chat" and "max_completion_tokens" in values
+        if names and not is_chats_own:
+            # Only llama.cpp has /completion, but other servers take /completions for OpenAI's.
+            usual = "max_tokens" if self.path == "/completions" else names[0]
+            if not (values and usual == "n_predict"):
+                values.setdefault(usual, None)
+        return {
+            name: value if isinstance(value, int | float) and value >= 0 else math.inf
+            for name, value in values.items()
+        }
 
     def reroute(self, model: str) -> None:
         """From `on_request`: send the request to wherever `model` is served. The chain stays."""

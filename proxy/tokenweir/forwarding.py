@@ -10,7 +10,7 @@ from tokenweir.backends.answer import Answer
 from tokenweir.backends.replica import Replica
 from tokenweir.chain import Chain, blame
 from tokenweir.endpoints import Target
-from tokenweir.errors import Reject, Unreachable
+from tokenweir.errors import Failure, Reject, Unreachable
 from tokenweir.exchange import Backend, Exchange
 from tokenweir.intake import Intake
 from tokenweir.reply import Reply
@@ -33,7 +33,7 @@ class Forwarder:
         exchange = self.exchange
         if len(attempts) > 1:
             body, sent_headers = self._encode(), exchange.headers.copy()
-        first_failure: tuple[Unreachable, Backend | None] | None = None
+        first_failure: tuple[Reject, Backend | None] | None = None
         for replica, upstream_model in attempts:
             if first_failure:
                 exchange.headers = sent_headers.copy()
@@ -51,8 +51,10 @@ class Forwarder:
             except Unreachable as failure:
                 first_failure = first_failure or (failure, exchange.backend)
             except _Declined as declined:
-                if not first_failure:
+                # A 5xx is about this backend, not about the request.
+                if not first_failure and declined.refusal.status < 500:
                     raise declined.refusal from None
+                first_failure = first_failure or (declined.refusal, exchange.backend)
             finally:
                 replica.in_flight -= 1
         assert first_failure is not None
@@ -70,14 +72,14 @@ class Forwarder:
         try:
             reply = await self.chain.inbound("on_forward", exchange)
         except Reject as refusal:
-            if type(refusal) is Reject:
+            if not isinstance(refusal, Failure):
                 raise _Declined(refusal) from None
             raise
         if reply is not None:
             return reply
         if exchange.endpoint in ("chat", "completions") and exchange.body.get("stream") is True:
             dialect = await replica.identify(exchange.headers, insist=False)
-            self.extra_usage = extra_usage(exchange.body, dialect, exchange.running_usage)
+            self.extra_usage = extra_usage(exchange, dialect)
         body = self._encode()
         query = self.request.raw_path.partition("?")[2]
         sent_headers = headers.for_backend(exchange.headers)

@@ -1,5 +1,7 @@
 """Which headers cross the proxy."""
 
+import re
+
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 
 Headers = CIMultiDict[str]
@@ -23,6 +25,7 @@ _NOT_FOR_BACKENDS = _FRAMING | {"host", "expect", "accept-encoding"}
 CREDENTIALS = tuple(
     map(istr, ("Authorization", "api-key", "x-api-key", "x-goog-api-key", "Cookie"))
 )
+_DIGESTS = tuple(map(istr, ("Content-Digest", "Repr-Digest", "Digest", "Content-MD5")))
 #: What aiohttp unpacks, or fails on.
 UNPACKED_ENCODINGS = frozenset({"", "identity", "gzip", "deflate", "br", "zstd"})
 
@@ -31,21 +34,52 @@ MAX_LINE = 64 * 1024
 
 
 def for_backend(headers: Headers) -> Headers:
-    return _without(headers, _NOT_FOR_BACKENDS)
+    return sendable(_without(headers, _NOT_FOR_BACKENDS))
 
 
 def without_handshake(headers: Headers) -> Headers:
     """Each hop of a WebSocket has its own handshake."""
-    own = ("sec-websocket-", "upgrade")
-    return CIMultiDict([pair for pair in headers.items() if not pair[0].lower().startswith(own)])
+    return _without_prefixes(headers, ("sec-websocket-", "upgrade"))
 
 
 def for_client(headers: Headers | CIMultiDictProxy[str]) -> Headers:
     return _without(headers, _FRAMING)
 
 
-def credentials_in(headers: Headers | CIMultiDictProxy[str]) -> Headers:
-    return CIMultiDict([(name, headers[name]) for name in CREDENTIALS if name in headers])
+def for_probe(client: Headers, with_credentials: bool) -> Headers:
+    """A client's headers for a question of our own, without those about its request's content."""
+    sent = _without_prefixes(
+        for_backend(client), ("content-", "accept", "if-", "range", "idempotency-")
+    )
+    for name in () if with_credentials else CREDENTIALS:
+        sent.popall(name, None)
+    return sent
+
+
+def forget_digests(headers: Headers) -> None:
+    """For a body that was written anew."""
+    for name in _DIGESTS:
+        headers.popall(name, None)
+
+
+def sendable(headers: Headers) -> Headers:
+    """Plugins put numbers, and users' text with line ends, in headers. Make each value one line."""
+    for value in headers.values():
+        if type(value) is not str or not value.isprintable():
+            return CIMultiDict([(k, _one_line(v)) for k, v in headers.items() if v is not None])
+    return headers
+
+
+def _one_line(value: object) -> str:
+    # aiohttp would drop the bytes that were not UTF-8; as Latin-1, they at least keep their sense.
+    text = re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), str(value))
+    return re.sub("[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]", " ", text)
+
+
+def _without_prefixes(headers: Headers, prefixes: tuple[str, ...]) -> Headers:
+    return CIMultiDict(
+        [pair for pair in headers.items() if not pair[0].lower().startswith(prefixes)]
+    )
 
 
 def is_json(headers: Headers | CIMultiDictProxy[str]) -> bool:

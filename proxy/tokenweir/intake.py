@@ -33,6 +33,7 @@ class Intake:
         if self.opaque is None:
             if not headers.is_json(exchange.headers):
                 exchange.headers["Content-Type"] = "application/json"
+            headers.forget_digests(exchange.headers)
             return jsonio.dumps(exchange.body | added if added else exchange.body)
         if isinstance(self.opaque, Upload):
             self.opaque.rename_model(exchange.body.get("model"))

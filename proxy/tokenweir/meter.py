@@ -25,7 +25,7 @@ class Meter:
     def __init__(self, exchange: Exchange) -> None:
         self._stats = exchange.stats
         self._endpoint = exchange.endpoint
-        self.saw_output = False
+        self._exchange = exchange
         self.saw_error = False
         self.gaps: TokenGaps | None = None
         self._saw_ending = False
@@ -41,12 +41,20 @@ class Meter:
         """Whether the reply so far is a finished one, even if no `[DONE]` follows."""
         if self.saw_error or self._endpoint not in GENERATING:
             return True
-        return all(self._is_finished.values()) if self._is_finished else self._saw_ending
+        if not self._is_finished:
+            return self._saw_ending
+        return sum(self._is_finished.values()) >= max(
+            len(self._is_finished), _count(self._exchange.body.get("n")) or 1
+        )
 
     @property
     def blank(self) -> bool:
         ended = self._saw_ending or any(self._is_finished.values())
-        return ended and self._endpoint in GENERATING and not (self.saw_output or self.saw_error)
+        return (
+            ended
+            and self._endpoint in GENERATING
+            and not (self._stats.has_output or self.saw_error)
+        )
 
     def see_done(self) -> None:
         self._saw_ending = True
@@ -67,9 +75,9 @@ class Meter:
             return
         self._saw_ending = True
         self.saw_error = reports_error(json)
-        self.saw_output = carries_output(json)
+        self._stats.has_output = carries_output(json)
         tokens = self._read_counts(json)
-        if tokens is None and self.saw_output:
+        if tokens is None and self._stats.has_output:
             said = [choice.get("message") or choice.get("text") for choice in choices_of(json)]
             tokens = _text_size(said or json.get("content") or json.get("output"))
             self._stats.estimated = True
@@ -94,7 +102,7 @@ class Meter:
                 self._saw_ending = True
         stats = self._stats
         if output:
-            self.saw_output = stats.estimated = True
+            stats.has_output = stats.estimated = True
             stats.output_tokens += 1
         elif event.is_error:
             self.saw_error = True
@@ -124,7 +132,7 @@ class Meter:
             return
         tokens = self._read_counts(_object(chunk.get("response")) or chunk)
         # Some servers fill every chunk's usage with zeros.
-        if tokens is None or (tokens == 0 and self.saw_output):
+        if tokens is None or (tokens == 0 and self._stats.has_output):
             return
         # With n > 1, running counts and all of llama.cpp's are for one choice; others are totals.
         index = self._last_choice if "choices" in chunk else _count(chunk.get("index")) or 0

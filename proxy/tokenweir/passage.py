@@ -25,6 +25,8 @@ from tokenweir.usage import ExtraUsage
 
 log = logging.getLogger("tokenweir")
 _HUNG_UP = 499  # As nginx logs it.
+# Beyond this, JSON from a path that we do not know is a download.
+_LARGEST_OTHER_JSON = 8 * 2**20
 
 
 class Passage:
@@ -47,6 +49,7 @@ class Passage:
         self._meter = Meter(self._exchange)
         self._chain = config.chain
         self._model: str | None = None
+        self._client_streams = False
         self._extra_usage: ExtraUsage | None = None
         self._intake: Intake | None = None
         self._answer: Answer | None = None
@@ -62,6 +65,12 @@ class Passage:
             return await self._deliver(answer)
         except Exception as error:
             return self._fail(error)
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # Nobody cancelled the request, so a hook awaited something that had been.
+            suspects = self._chain.suspects("on_request", "on_forward", "on_response", "on_stream")
+            return self._fail(blame(suspects, "a hook", error))
         finally:
             self._metrics.in_flight -= 1
             if self._answer is not None:
@@ -76,6 +85,7 @@ class Passage:
             request, exchange, self._config, needs_model=not router.is_trivial
         )
         self._model = intake.model
+        self._client_streams = self._wants_stream()
         if exchange.endpoint == "models" and not router.own_listing:
             reply = await self._chain.inbound("on_request", exchange)
             if reply is not None:
@@ -113,36 +123,70 @@ class Passage:
         """The answer decides how it is relayed: a request for a stream may get a JSON error."""
         if isinstance(answer, SocketAnswer):
             return await self._deliver_socket(answer)
-        is_json = headers.is_json(answer.headers)
-        if self._exchange.method == "HEAD":
+        exchange = self._exchange
+        if exchange.method == "HEAD":
             return await self._deliver_opaque(answer)
-        if headers.media_type(answer.headers) == "text/event-stream" or (
-            not is_json and answer.status == 200 and self._wants_stream()
-        ):
+        if await self._is_event_stream(answer):
             return await self._deliver_events(answer)
-        if self._exchange.endpoint in ("audio", "other") and not (
-            is_json and (answer.length or 0) <= self._config.max_body
-        ):
-            return await self._deliver_opaque(answer)
-        reply = Reply._from_wire(await answer.read_all(), answer.status, answer.headers)
+        if exchange.endpoint not in ("audio", "other"):
+            body = await answer.read_all()
+        else:
+            body = (
+                await answer.read_all(_LARGEST_OTHER_JSON)
+                if headers.is_json(answer.headers)
+                else b""
+            )
+            if not body or not answer.at_end:
+                answer.unread(body)
+                return await self._deliver_opaque(answer)
         answer.close()
+        reply = Reply._from_wire(body, answer.status, answer.headers)
         self._meter.see_reply(reply)
-        if self._exchange.path == "/v1/models" and (pool := self._router.own_listing):
+        if exchange.path == "/v1/models" and (pool := self._router.own_listing):
             pool.remember(reply)
-        return self._respond(await self._chain.outbound(self._exchange, reply))
+        final = await self._chain.outbound(exchange, reply)
+        # A plugin that put its own reply in place of an error, or asked the backend for a whole
+        # one, has not changed what the client is waiting for.
+        is_plugins_doing = (
+            final is not reply or reply.status != answer.status or not self._wants_stream()
+        )
+        return self._respond(
+            final, self._client_streams and is_plugins_doing and not final.is_error
+        )
 
-    def _respond(self, reply: Reply) -> web.Response:
+    async def _is_event_stream(self, answer: Answer) -> bool:
+        if headers.media_type(answer.headers) == "text/event-stream":
+            return True
+        if answer.status != 200 or not self._wants_stream():
+            return False
+        # Some servers mislabel their streams, which must not take them round `on_stream`.
+        answer.unread(start := await answer.read())
+        return start.lstrip().startswith((b"d", b"e", b"i", b"r", b":"))
+
+    def _respond(self, reply: Reply, as_stream: bool = False) -> web.Response:
         try:
-            body = reply._current_bytes()
+            body = (
+                shapes.as_stream(self._exchange, reply.json)
+                if as_stream
+                else reply._current_bytes()
+            )
         except TypeError as error:
             raise blame(self._chain.suspects("on_response"), "on_response", error) from None
-        if body is not reply._bytes and not headers.is_json(reply.headers):
-            reply.headers["Content-Type"] = "application/json"
-        reply.headers.update(self._exchange.response_headers)
+        if body is not reply._bytes:
+            headers.forget_digests(reply.headers)
+            if as_stream or not headers.is_json(reply.headers):
+                reply.headers["Content-Type"] = (
+                    "text/event-stream" if as_stream else "application/json"
+                )
         reply.headers.popall("Content-Length", None)
-        response = web.Response(body=body, status=reply.status, headers=reply.headers)
+        sent = self._with_added(reply.headers)
+        response = web.Response(body=body, status=reply.status, headers=sent)
         self._end_with(reply.status)
         return response
+
+    def _with_added(self, own: headers.Headers) -> headers.Headers:
+        own.update(self._exchange.response_headers)
+        return headers.sendable(own)
 
     async def _deliver_events(self, answer: Answer) -> web.StreamResponse:
         answer.headers["X-Accel-Buffering"] = "no"
@@ -164,8 +208,8 @@ class Passage:
         reply = await self._chain.outbound(self._exchange, bodiless)
         if reply._current_bytes():
             return self._respond(reply)
-        reply.headers.update(self._exchange.response_headers)
-        self._stream = response = web.StreamResponse(status=reply.status, headers=reply.headers)
+        sent = self._with_added(reply.headers)
+        self._stream = response = web.StreamResponse(status=reply.status, headers=sent)
         response.content_length = answer.length
         await response.prepare(self._request)
         while data := await answer.read():
@@ -175,8 +219,7 @@ class Passage:
 
     async def _deliver_socket(self, answer: SocketAnswer) -> web.StreamResponse:
         self._stream = response = websocket.accept(answer.socket, self._config.max_body)
-        response.headers.update(answer.headers)
-        response.headers.update(self._exchange.response_headers)
+        response.headers.update(self._with_added(answer.headers))
         if not response.can_prepare(self._request):
             raise Reject("This is not a valid WebSocket handshake.")
         await response.prepare(self._request)
@@ -198,7 +241,12 @@ class Passage:
             if transport is not None:
                 transport.close()
             return self._stream
-        return error_response(error, self._exchange.response_headers)
+        sent = self._with_added(headers.Headers({"Content-Type": "application/json"}))
+        sent.update(headers.sendable(headers.Headers(error.headers)))
+        response = web.Response(body=jsonio.dumps(error.json), status=error.status, headers=sent)
+        if error.status == 408:
+            response.force_close()
+        return response
 
     def _end_with(self, status: int) -> None:
         failed = status >= 400 or self._meter.saw_error
@@ -215,18 +263,7 @@ class Passage:
         exchange, meter = self._exchange, self._meter
         exchange.outcome, status = self._ending
         exchange.stats._ended = time.monotonic()
-        served = exchange.outcome == "ok" or meter.saw_output
+        served = exchange.outcome == "ok" or exchange.stats.has_output
         model = self._metrics.model_label(self._model, self._router.knows, served)
         self._metrics.record(exchange, model, status, meter.blank, meter.gaps)
         self._chain.finish(exchange)
-
-
-def error_response(error: Reject, more_headers: headers.Headers | None = None) -> web.Response:
-    response = web.Response(
-        body=jsonio.dumps(error.json), status=error.status, content_type="application/json"
-    )
-    response.headers.update(more_headers or {})
-    response.headers.update(error.headers)
-    if error.status == 408:
-        response.force_close()
-    return response

@@ -1,15 +1,16 @@
 """Carry an event stream from its source, through the meter and the chain, to the client."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator
 
 from aiohttp import web
 
-from tokenweir import shapes, sse
+from tokenweir import headers, shapes, sse
 from tokenweir.backends.answer import Answer
 from tokenweir.chain import Chain, StreamStages
 from tokenweir.config import Config
-from tokenweir.errors import Reject, StreamCut
+from tokenweir.errors import Failure, Reject, StreamCut
 from tokenweir.event import Event
 from tokenweir.exchange import Exchange
 from tokenweir.meter import Meter
@@ -38,6 +39,7 @@ class Relay:
         # A plugin may end the stream before its source does, and then the terminator is ours.
         self._terminator = shapes.DONE if exchange.endpoint in shapes.ENDS_WITH_DONE else b""
         self._client_gone = False
+        self._read_was_cancelled = False
 
     async def run(
         self, chain: Chain, request: web.BaseRequest, response: web.StreamResponse
@@ -47,7 +49,7 @@ class Relay:
         stages = StreamStages(chain)
         try:
             events = await stages.connect(self._exchange, source)
-            response.headers.update(self._exchange.response_headers)
+            response.headers.update(headers.sendable(self._exchange.response_headers))
             await response.prepare(request)
             try:
                 async for event in events:
@@ -58,6 +60,10 @@ class Relay:
                     raise ConnectionResetError from error
                 if error is not self.error:
                     self.error = stages.blame(error)
+            if self._read_was_cancelled and self.error is None:
+                # A timeout around anext() ends the source, which then looks complete.
+                message = f"Plugin {chain.suspects('on_stream')} cancelled a read of the stream."
+                self.error = Failure(message, 500, code="plugin_error")
             # Before the last write, which a slow client may hold up: generation stops now.
             self._answer.close()
             if self.error is not None:
@@ -106,6 +112,9 @@ class Relay:
             self._terminator = b""
             if not meter.complete:
                 raise StreamCut("The backend's stream ended before the reply was finished.")
+        except asyncio.CancelledError:
+            self._read_was_cancelled = True
+            raise
         except StreamCut as cut:
             self._terminator = b""
             # After an error event of the backend's own, a second one would only hide it.

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tokenweir.content import choices_of, is_blank
 from tokenweir.event import Event
+from tokenweir.exchange import Exchange
 
 _RUNNING_USAGE = frozenset({"vllm", "vllm-legacy", "vllm-any", "sglang", "dynamo", "tokenweir"})
 _FINAL_USAGE = _RUNNING_USAGE | {"openai", "ollama"}
@@ -19,27 +21,37 @@ class ExtraUsage:
     member: str
     hide_running: bool
     hide_final: bool
+    #: Whether the server would have sent the member anyway, as null.
+    leave_null: bool = False
+    _past_finish: bool = False
 
     def hide(self, event: Event) -> bool:
         """Take the extra counts out of an event, and say whether anything is left to send."""
         chunk = event._peek()
+        choices = choices_of(chunk)
+        finishes = any(choice.get("finish_reason") for choice in choices)
+        self._past_finish = self._past_finish or finishes
         if self.member not in chunk:
             return True
-        choices = chunk.get("choices")
-        if not choices:
+        # Some servers put an empty choice in the chunk that has the final usage.
+        if not choices or (self._past_finish and not finishes and is_blank({"choices": choices})):
             if not self.hide_final:
                 return True
             del event.json[self.member]
             return any(chunk.get(name) for name in ("error", "prompt_filter_results", "nvext"))
         # llama.cpp puts timings on a choice's last chunk whether asked or not.
-        stays = self.member == "timings" and choices[0].get("finish_reason")
+        stays = self.member == "timings" and finishes
         if self.hide_running and not stays:
-            del event.json[self.member]
+            if not self.leave_null:
+                del event.json[self.member]
+            elif chunk[self.member] is not None:
+                event.json[self.member] = None
         return True
 
 
-def extra_usage(body: dict[str, Any], dialect: str | None, running: bool) -> ExtraUsage | None:
+def extra_usage(exchange: Exchange, dialect: str | None) -> ExtraUsage | None:
     """What to add to a streamed chat or completions request, if anything."""
+    body, running = exchange.body, exchange.running_usage
     if dialect == "llamacpp":
         # Its last chunk always has `timings`, and asking for usage would move them.
         if running and not body.get("timings_per_token"):
@@ -55,4 +67,7 @@ def extra_usage(body: dict[str, Any], dialect: str | None, running: bool) -> Ext
         wanted["continuous_usage_stats"] = True
     if not wanted:
         return None
-    return ExtraUsage({"stream_options": options | wanted}, "usage", not has_running, not has_final)
+    leave_null = exchange.endpoint == "completions" and dialect in _RUNNING_USAGE - {"tokenweir"}
+    return ExtraUsage(
+        {"stream_options": options | wanted}, "usage", not has_running, not has_final, leave_null
+    )

@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import math
 import weakref
 
 import aiohttp
@@ -48,10 +49,16 @@ class Answer(abc.ABC):
     def close(self) -> None:
         """Let go of the backend. If it is still working on the answer, that stops it."""
 
-    async def read_all(self) -> bytes:
-        pieces = []
-        while not self.at_end and (piece := await self.read()):
+    @abc.abstractmethod
+    def unread(self, data: bytes) -> None:
+        """Put back what was read, for the next `read()`."""
+
+    async def read_all(self, enough: float = math.inf) -> bytes:
+        """The rest of the body, or less if that is more than `enough`."""
+        pieces, size = [], 0
+        while size <= enough and not self.at_end and (piece := await self.read()):
             pieces.append(piece)
+            size += len(piece)
         return b"".join(pieces)
 
 
@@ -71,6 +78,9 @@ class StoredAnswer(Answer):
     @property
     def at_end(self) -> bool:
         return not self._body
+
+    def unread(self, data: bytes) -> None:
+        self._body = data
 
     def expect_end(self) -> None:
         pass
@@ -93,8 +103,15 @@ class LiveAnswer(Answer):
         self._waiting_since: float | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._end_expected = False
+        self._put_back = b""
+
+    def unread(self, data: bytes) -> None:
+        self._put_back = data
 
     async def read(self) -> bytes:
+        if self._put_back:
+            data, self._put_back = self._put_back, b""
+            return data
         # One timer, renewed when it fires, costs far less than a timeout around each read.
         self._waiting_since = self._loop.time()
         if self._watchdog is None and not self._content.is_eof():
@@ -121,7 +138,7 @@ class LiveAnswer(Answer):
 
     @property
     def at_end(self) -> bool:
-        return self._content.at_eof() and self._content.exception() is None
+        return self._content.at_eof() and not (self._put_back or self._content.exception())
 
     def expect_end(self) -> None:
         self._end_expected = True

@@ -20,6 +20,8 @@ async def list_models(router: Router, exchange: Exchange) -> StoredAnswer:
     json: Any = {"object": "list", "data": entries}
     if wanted:
         json = next((entry for entry in entries if entry["id"] == wanted), None)
+        if json is None and wanted in router.pools and not router.routes:
+            json = router.pools[wanted].entry(wanted)
         if json is None:
             raise router.not_found(wanted)
     return StoredAnswer(200, Headers({"Content-Type": "application/json"}), jsonio.dumps(json))
@@ -27,6 +29,8 @@ async def list_models(router: Router, exchange: Exchange) -> StoredAnswer:
 
 async def _merged_models(router: Router, client: Headers) -> list[dict[str, Any]]:
     """The names that a request can use, each described by the backend that it leads to."""
+    if len(router.pools) > 1:
+        client = Headers()  # Its key is for one backend at most.
     lists = await asyncio.gather(*(pool.models(client) for pool in router.pools.values()))
     described = {
         (name, entry["id"]): entry

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import ssl
 
 import aiohttp
@@ -47,6 +48,7 @@ class Connection:
             connector = aiohttp.TCPConnector(
                 limit=0, keepalive_timeout=KEEP_IDLE_CONNECTIONS, ssl=tls or True
             )
+        self._connector = connector
         self._session = aiohttp.ClientSession(
             connector=connector,
             timeout=aiohttp.ClientTimeout(total=None, connect=config.timeouts.connect),
@@ -57,7 +59,18 @@ class Connection:
             max_field_size=headers.MAX_LINE,
         )
 
-    async def request(self, method: str, url: URL, sent: Headers, body: bytes | Upload) -> Answer:
+    async def request(
+        self,
+        method: str,
+        url: URL,
+        sent: Headers,
+        body: bytes | Upload,
+        patience: float | None = None,
+    ) -> Answer:
+        """`patience` is a shorter limit on the server's silence, once it is connected."""
+        timeout = self._session.timeout
+        if patience:
+            timeout = aiohttp.ClientTimeout(connect=timeout.connect, sock_read=patience)
         sent["Accept-Encoding"] = "identity"
         try:
             async with asyncio.timeout(self._timeouts.first_byte):
@@ -72,6 +85,7 @@ class Connection:
                     data=_Bytes(body) if body and isinstance(body, bytes) else body or None,
                     allow_redirects=False,
                     proxy=self._proxy,
+                    timeout=timeout,
                 )
         except (aiohttp.ClientError, TimeoutError) as error:
             if isinstance(body, Upload) and body.error:
@@ -81,7 +95,15 @@ class Connection:
             response.close()
             message = f"{self._name} used a Content-Encoding that it was not offered."
             raise Failure(message, 502, code="backend_error")
+        if promise := response.headers.get("Keep-Alive"):
+            self._heed_keep_alive(promise)
         return LiveAnswer(response, self._timeouts.idle, self.answers)
+
+    def _heed_keep_alive(self, header: str) -> None:
+        """Let go of idle connections before the time that the server announces."""
+        if seconds := re.search(r"timeout=(\d{1,6})", header):
+            # aiohttp has this for a whole pool only, and no public way to change it.
+            self._connector._keepalive_timeout = min(KEEP_IDLE_CONNECTIONS, 0.8 * int(seconds[1]))
 
     async def _open_socket(self, url: URL, sent: Headers) -> Answer:
         offered = ",".join(sent.getall("Sec-WebSocket-Protocol", ())).replace(",", " ").split()
@@ -101,6 +123,8 @@ class Connection:
         if isinstance(error, _NEVER_SENT):
             message = f"{self._name} cannot be reached: {_reason(error)}."
             return Unreachable(message, 502, code="backend_unreachable")
+        if isinstance(error, aiohttp.SocketTimeoutError):
+            return Failure(f"{self._name} was slow to say what it is.", 504, code="backend_timeout")
         if isinstance(error, TimeoutError):
             waited = f"{self._timeouts.first_byte:g} s (timeouts.first_byte)"
             return Failure(

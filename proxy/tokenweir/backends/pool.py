@@ -1,7 +1,6 @@
 """A backend: its replicas, and the models that it lists."""
 
 import contextlib
-import time
 from typing import Any
 
 from tokenweir.backends.connection import Connection
@@ -33,7 +32,7 @@ class Pool:
         self.holds_key = any(replica.holds_key for replica in self.replicas)
         #: What the server listed when it was last asked.
         self.listed_models: list[str] = []
-        self.listed_at = float("-inf")
+        self.listing_failed = False
         self._turn = 0
 
     @property
@@ -58,6 +57,7 @@ class Pool:
     async def models(self, client: Headers) -> list[dict[str, Any]]:
         """What the first replica to answer lists now, and what the config says that it has."""
         entries = []
+        self.listing_failed = True
         for replica in self.least_busy_first():
             with contextlib.suppress(Failure):
                 entries = self.remember(await replica.get("/v1/models", client))
@@ -67,9 +67,9 @@ class Pool:
 
     def remember(self, listing: Reply) -> list[dict[str, Any]]:
         entries = models_in(listing)
-        if listing.status == 200:
+        self.listing_failed = listing.status != 200
+        if not self.listing_failed:
             self.listed_models = [entry["id"] for entry in entries]
-            self.listed_at = time.monotonic()
         return entries
 
     def entry(self, model: str) -> dict[str, Any]:

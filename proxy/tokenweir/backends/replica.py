@@ -45,6 +45,9 @@ class Replica:
         self._dialect = dialect if self._dialect_is_set else None
         self._identify_after = 0.0
         self._identifying = asyncio.Lock()
+        self._probed_at = 0.0
+        self._probe_failure: Unreachable | None = None
+        self._key_was_refused = False
 
     def busyness(self) -> tuple[bool, int]:
         """Sorts the replica to try first to the front."""
@@ -60,59 +63,64 @@ class Replica:
         return await self._request(method, target.wire_path, query, sent, body)
 
     async def get(self, path: str, client: Headers) -> Reply:
-        """Ask the server about itself, with the client's credentials if we hold none."""
-        sent = Headers() if self.holds_key else headers.credentials_in(client)
+        """Ask the server about itself, with the headers that a gateway before it may want."""
+        sent = headers.for_probe(client, with_credentials=not self.holds_key)
+        answer = await self._request("GET", path, "", sent, b"", _PROBE_TIMEOUT)
         try:
-            async with asyncio.timeout(_PROBE_TIMEOUT):
-                answer = await self._request("GET", path, "", sent, b"")
-                try:
-                    return Reply._from_wire(await answer.read_all(), answer.status, answer.headers)
-                finally:
-                    answer.close()
-        except TimeoutError:
-            message = f"Backend {self.backend_name} did not answer {path} in time."
-            raise Failure(message, 504, code="backend_timeout") from None
+            return Reply._from_wire(await answer.read_all(), answer.status, answer.headers)
+        finally:
+            answer.close()
 
     async def is_ready(self) -> bool:
         try:
-            return (await self.get("/v1/models", Headers())).status < 500
-        except Failure:
+            async with asyncio.timeout(_PROBE_TIMEOUT):
+                return (await self.get("/v1/models", Headers())).status < 500
+        except (Failure, TimeoutError):
             return False
 
     async def identify(self, client: Headers, insist: bool = True) -> str | None:
         """The server's dialect. Unless told to `insist`, a recent failure to learn it stands."""
-        if self._dialect_is_set:
+        now = time.monotonic()
+        if self._dialect_is_set or (self._dialect and self._identifying.locked()):
             return self._dialect
-        if time.monotonic() < self._identify_after and (self._dialect or not insist):
+        if now < self._identify_after and (self._dialect or not insist):
             return self._dialect
-        if self._dialect and self._identifying.locked():
-            return self._dialect
-        asked_at = time.monotonic()
         async with self._identifying:
-            if asked_at < self._identify_after and (self._dialect or not insist):
-                return self._dialect
-            return await self._learn_dialect(client)
+            # Those who waited for a probe share its result, unless only its key was at fault.
+            if self._probed_at < now or (self._key_was_refused and insist):
+                await self._probe(client)
+            elif self._probe_failure is not None:
+                raise self._probe_failure.with_traceback(None)
+        # A client with a wrong key should hear that from the server.
+        return self._dialect or ("generic" if self._key_was_refused else None)
 
-    async def _learn_dialect(self, client: Headers) -> str | None:
-        refused = False
+    async def _probe(self, client: Headers) -> None:
+        found, self._key_was_refused, self._probe_failure = None, False, None
         try:
             listing = await self.get("/v1/models", client)
-            refused = listing.status in (401, 403)
+            self._key_was_refused = listing.status == 401
             found = await recognise(self.address.url, listing, lambda path: self.get(path, client))
-        except Unreachable:
+        except Unreachable as failure:
+            self._probed_at, self._probe_failure = time.monotonic(), failure
             raise
         except Failure:
-            found = None
+            pass
         if found and found != self._dialect:
             log.info("Backend %s at %s has the dialect %s", self.backend_name, self.url, found)
         self._dialect = found or self._dialect
-        wait = _TRUST_DIALECT if self._dialect else _RETRY_UNKNOWN_DIALECT
-        self._identify_after = time.monotonic() + wait
-        # A client with a wrong key should hear that from the server.
-        return self._dialect or ("generic" if refused else None)
+        self._probed_at = time.monotonic()
+        self._identify_after = self._probed_at + (
+            _TRUST_DIALECT if self._dialect else _RETRY_UNKNOWN_DIALECT
+        )
 
     async def _request(
-        self, method: str, path: str, query: str, sent: Headers, body: bytes | Upload
+        self,
+        method: str,
+        path: str,
+        query: str,
+        sent: Headers,
+        body: bytes | Upload,
+        patience: float | None = None,
     ) -> Answer:
         if self._api_key:
             sent.setdefault("Authorization", f"Bearer {self._api_key}")
@@ -120,22 +128,20 @@ class Replica:
             sent.setdefault("Authorization", self.address.basic_auth)
         url = self.address.join(path, query)
         try:
-            answer = await self._connection.request(method, url, sent, body)
+            answer = await self._connection.request(method, url, sent, body, patience)
         except Failure as failure:
             if self._failed_at is None:
                 log.warning("%s (%s)", failure.message, self.url or "embedded")
             self._failed_at = time.monotonic()
-            self._forget_dialect()
+            # A slow server is still the same server.
+            if failure.status == 502 and not self._dialect_is_set:
+                self._dialect, self._identify_after = None, 0.0
             raise
         self._failed_at = None
-        if answer.status == 502:
+        if answer.status == 502 and patience is None:
             # A gateway in between is reporting the outage.
             self._identify_after = 0.0
         return answer
-
-    def _forget_dialect(self) -> None:
-        if not self._dialect_is_set:
-            self._dialect, self._identify_after = None, 0.0
 
     async def start(self) -> None:
         """Get ready to serve. A server that someone else runs needs nothing."""

@@ -9,8 +9,9 @@ from tokenweir.backends.replica import Replica
 from tokenweir.config import Config, Destination, Route
 from tokenweir.errors import Reject, StartupError
 from tokenweir.exchange import Exchange
+from tokenweir.headers import Headers
 
-_RELIST_AFTER = 2.0
+_RELIST, _RELIST_ON_MISS = 10.0, 1.0
 _MODELS_IN_MESSAGE = 30
 
 
@@ -22,6 +23,8 @@ class Router:
         self.routes = config.routes
         self._direct = {name: Route([], [Destination(name)], config.chain) for name in self.pools}
         self._sole = next(iter(self._direct.values())) if len(self.pools) == 1 else None
+        self._listing: asyncio.Task[None] | None = None
+        self._listed_at = 0.0
         #: Whether the model that a request names has no bearing on where it goes.
         self.is_trivial = self._sole is not None and not self.routes
 
@@ -57,20 +60,26 @@ class Router:
 
     async def route(self, model: str | None, exchange: Exchange) -> Route:
         route = self.match(model)
-        if route is None and not self.routes:
-            stale_before = time.monotonic() - _RELIST_AFTER
-            stale = [
-                pool
-                for pool in self.pools.values()
-                if pool.listed_at < stale_before and not pool.is_embedded
-            ]
-            await asyncio.gather(*(pool.models(exchange.headers) for pool in stale))
-            route = self.match(model)
+        if not self.routes and not self._sole:
+            age = time.monotonic() - self._listed_at
+            if self._listing is None or (
+                self._listing.done() and age > (_RELIST_ON_MISS if route is None else _RELIST)
+            ):
+                self._listing = asyncio.create_task(self._relist())
+            if route is None:
+                await asyncio.shield(self._listing)
+                route = self.match(model)
         if route is None and model is None and exchange.endpoint == "other":
             route = self._sole
         if route is None:
             raise self.not_found(model)
         return route
+
+    async def _relist(self) -> None:
+        # With no client's headers: its key is for one of the backends, and we do not know which.
+        upstreams = [pool for pool in self.pools.values() if not pool.is_embedded]
+        await asyncio.gather(*(pool.models(Headers()) for pool in upstreams))
+        self._listed_at = time.monotonic()
 
     def not_found(self, model: str | None) -> Reject:
         names = [each for route in self.routes for each in route.models] or [
@@ -81,6 +90,8 @@ class Router:
         names = list(dict.fromkeys(names))
         shown = ", ".join(names[:_MODELS_IN_MESSAGE])
         more = " and more (see /v1/models)" if len(names) > _MODELS_IN_MESSAGE else ""
+        if silent := [name for name, pool in self.pools.items() if pool.listing_failed]:
+            more += f"; the models of {', '.join(silent)} could not be listed"
         problem = "No model was named" if model is None else f"There is no model {model[:200]!r}"
         return Reject(f"{problem}. The models are: {shown}{more}.", 404, "model", "model_not_found")
 
@@ -109,4 +120,6 @@ class Router:
             await replica.start()
 
     async def close(self) -> None:
+        if self._listing is not None:
+            self._listing.cancel()
         await asyncio.gather(*(replica.close() for replica in self.replicas))

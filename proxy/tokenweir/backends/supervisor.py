@@ -54,7 +54,13 @@ class Engine(Replica):
         return self._ready.is_set() and self.device is not None
 
     async def _request(
-        self, method: str, path: str, query: str, sent: Headers, body: bytes | Upload
+        self,
+        method: str,
+        path: str,
+        query: str,
+        sent: Headers,
+        body: bytes | Upload,
+        patience: float | None = None,
     ) -> Answer:
         if not self._ready.is_set():
             try:
@@ -63,7 +69,7 @@ class Engine(Replica):
                 message = f"Backend {self.backend_name} is still loading its model."
                 retry = {"Retry-After": "5"}
                 raise Unreachable(message, 503, code="model_loading", headers=retry) from None
-        return await super()._request(method, path, query, sent, body)
+        return await super()._request(method, path, query, sent, body, patience)
 
     async def _launch(self) -> Process:
         options = json.dumps(dataclasses.asdict(self._options))

@@ -31,7 +31,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens"), ()),
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
+    "response_format": ("text",),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
 }
@@ -86,6 +86,8 @@ class Request(msgspec.Struct):
 def read_request(body: dict[str, Any]) -> Request:
     for name, harmless in _UNSUPPORTED.items():
         value = body.get(name)
+        if name == "response_format" and isinstance(value, dict):
+            value = value.get("type")
         tools_are_off = name == "tools" and body.get("tool_choice") == "none"
         if value is not None and value not in harmless and not tools_are_off:
             raise unsupported(name, "n above 1" if name == "n" else name)
@@ -99,8 +101,9 @@ def read_request(body: dict[str, Any]) -> Request:
             message = f"nvext.{name} needs the merge_nvext plugin; without it, send it at the root."
             raise Reject(message, param=f"nvext.{name}", code="unsupported_parameter")
     try:
+        known = {name: body[name] for name in Request.__struct_fields__ if name in body}
         # Not strict, so that 64.0 passes for 64.
-        return msgspec.convert(body, Request, strict=False)
+        return msgspec.convert(known, Request, strict=False)
     except msgspec.ValidationError as error:
         place = re.search(r" - at `\$\.(.+)`$", str(error))
         if place is None:

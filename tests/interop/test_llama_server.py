@@ -2,14 +2,12 @@
 
 import asyncio
 import json
-import os
-import re
 
 import openai
 import pytest
 
-from harness import CHAT, client_for
-from servers import TOKENWEIR, find_llama_server, started
+from comparing import ASKING, frames, timeless, trimmed
+from harness import CHAT
 
 pytestmark = pytest.mark.model
 FRANCE = {
@@ -17,44 +15,26 @@ FRANCE = {
     "temperature": 0,
     "max_tokens": 24,
 }
-ASKING = {"nvext": {"annotations": ["llm_metrics"]}}
+UNCACHED = {"temperature": 0, "max_tokens": 6, "cache_prompt": False}
+CALLS = [
+    (CHAT, FRANCE | UNCACHED),
+    (CHAT, FRANCE | UNCACHED | {"logprobs": True, "stream_options": {"include_usage": True}}),
+    (CHAT, {"messages": [{"role": "user", "content": "word " * 3000}]}),
+    ("/v1/completions", {"prompt": "1, 2, 3,"} | UNCACHED),
+    ("/completion", {"prompt": "1, 2, 3,", "id_slot": 0} | UNCACHED),
+    ("/v1/responses", {"input": "Count to ten.", "max_output_tokens": 6} | UNCACHED),
+    ("/v1/embeddings", {"input": "a"}),
+    ("/absent", {}),
+]
 
 
 @pytest.fixture(scope="module")
-def llama_server(small_gguf):
-    command = find_llama_server()
-    if command is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama-server is not on the PATH")
-    with started(command, "-m", small_gguf, "-np", 4, "-c", 8192, "--metrics") as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def in_front(llama_server):
-    with started(*TOKENWEIR, "serve", "--upstream", llama_server.url) as server:
-        yield server
-
-
-@pytest.fixture
-async def client(in_front):
-    async with client_for(in_front.url) as opened:
-        yield opened
-
-
-@pytest.fixture
-async def direct(llama_server):
-    async with client_for(llama_server.url) as opened:
-        yield opened
+def server(llama_server):
+    return llama_server
 
 
 async def answer(client, **fields):
     return (await client.chat(**FRANCE | fields)).json["choices"][0]["message"]["content"]
-
-
-def timeless(body):
-    return re.sub(
-        rb'"(id|created|\w+_ms|\w+_per_second|cache_n|prompt_n|cached_tokens)":[^,}]+', b"", body
-    )
 
 
 async def test_the_official_client_works_eight_at_a_time(in_front):
@@ -72,12 +52,16 @@ async def test_the_official_client_works_eight_at_a_time(in_front):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_plain_proxy_changes_nothing(proxy, llama_server, direct, stream):
-    plain = await proxy([], backend={"url": llama_server.url})
-    body = FRANCE | {"stream": stream, "max_tokens": 6, "cache_prompt": False}
-    assert timeless((await plain.post(CHAT, body)).body) == timeless(
-        (await direct.post(CHAT, body)).body
-    )
+@pytest.mark.parametrize(("path", "body"), CALLS)
+async def test_replies_are_those_of_a_direct_call(direct, plain, client, path, body, stream):
+    body = body | {"stream": stream}
+    expected = await direct.post(path, body)
+    assert timeless(await plain.post(path, body)) == timeless(expected)
+    chained = await client.post(path, body)
+    if path == CHAT and expected.events:
+        assert frames(chained) == trimmed(frames(expected))
+    else:
+        assert timeless(chained) == timeless(expected)
 
 
 @pytest.mark.parametrize("choices", [1, 2])

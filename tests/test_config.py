@@ -54,7 +54,7 @@ def test_values_mean_what_their_key_needs(load, monkeypatch):
         listen: {port: "${PORT}", host: "${UNSET_HERE:-localhost}"}
         timeouts: {idle: 6e2}
         backends:
-          a: &common {url: localhost:8001, api_key: 0123, models: no}
+          a: &common {url: localhost:8001, api_key: 0123, models: no, dialect: vLLM}
           b:
             <<: *common
             api_key: ${KEY}
@@ -67,7 +67,7 @@ def test_values_mean_what_their_key_needs(load, monkeypatch):
         600,
     )
     assert [each.api_key for each in config.backends.values()] == ["0123", "a: #b ${PORT}"]
-    assert config.backends["b"].models == ["no"]
+    assert (config.backends["b"].models, config.backends["b"].dialect) == (["no"], "vllm")
     assert config.chain.plugins[0].instance.strict is False
 
 
@@ -106,6 +106,7 @@ def test_options_follow_the_plugins_own_types(load, plugin, tmp_path):
         (BACKEND + "    api_key: ${UNSET_HERE}", "environment variable UNSET_HERE is not set"),
         (BACKEND + "listen:\n  port: http", "c.yaml:5: listen.port: expected a whole number"),
         (BACKEND + "listen:\n  host: a\n  port: 70000", "c.yaml:6: listen.port: must be between"),
+        (BACKEND + "listen:\n  port:\xa01", "line 5 has a no-break space"),
         (BACKEND + "listen:\n\tport: 1", "c.yaml:5: not valid YAML: a tab"),
         ("backends: {a: {url: ${URL}}}", 'put "${NAME}" in quotes'),
         ("backends: {a: {url: 'ftp://x'}}", "backends.a.url: not an http or https URL"),

@@ -81,6 +81,13 @@ def test_events_do_not_depend_on_where_reads_end(texts, line_end, sizes):
     assert b"".join(event._encode() for event in events + framer.finish()) == data
 
 
+@pytest.mark.parametrize("reads", [[b"\r\n\r\n"], [b"\r\n\r", b"\n"]])
+def test_a_byte_order_mark_does_not_hide_an_event(reads):
+    framer = Framer(1000)
+    events = [each for read in [*reads, b"\xef\xbb\xbfdata: a\n\n"] for each in framer.feed(read)]
+    assert events[-1].data == "a"
+
+
 async def test_events_that_arrive_together_leave_in_one_write_and_none_waits(proxy, upstream):
     client, more = await proxy([{"metric_comments": {"when": "always"}}]), asyncio.Event()
     upstream.streams(A * 50, more, FINISH, DONE)

@@ -47,6 +47,7 @@ async def test_known_blank_shapes_go(proxy, upstream, blank):
         frame({"choices": [{"delta": {}, "logprobs": {"content": [{"token": "x"}]}}]}),
         frame({"choices": [{"delta": None, "finish_reason": "stop"}]}),
         frame({"choices": ["odd"]}),
+        frame({"choices": [{"index": {}, "text": "odd"}]}),
     ],
 )
 async def test_whatever_says_something_stays(proxy, upstream, informative):

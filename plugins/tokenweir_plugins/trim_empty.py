@@ -70,13 +70,13 @@ class _Trimmer:
     def __init__(self, interior: bool) -> None:
         self._interior = interior
         #: The choices that have had output and are not finished.
-        self._flowing: set[Any] = set()
+        self._flowing: set[int] = set()
         #: The choices of which the client has had a chunk.
-        self._introduced: set[Any] = set()
+        self._introduced: set[int] = set()
         #: For each choice not yet introduced, a blank chunk (that with the role) and its role.
-        self._openers: dict[Any, tuple[Event, Any]] = {}
+        self._openers: dict[int, tuple[Event, Any]] = {}
         #: Blank chunks that are interior if more output follows, and trailing if none does.
-        self._held: dict[Any, list[Event]] = {}
+        self._held: dict[int, list[Event]] = {}
 
     def push(self, event: Event) -> list[Event]:
         """The events to send now that `event` has come."""
@@ -86,7 +86,7 @@ class _Trimmer:
             return []
         kept: list[Event] = []
         for choice in choices_of(chunk):
-            index = choice.get("index", 0)
+            index = _index_of(choice)
             if index not in self._introduced:
                 kept += self._open_choices_before(index, chunk)
                 self._introduce(choice, index)
@@ -107,7 +107,7 @@ class _Trimmer:
     def _hold(self, event: Event) -> None:
         flowing = []
         for choice in choices_of(event.json) or [{}]:
-            index = choice.get("index", 0)
+            index = _index_of(choice)
             _, role = self._openers.get(index, (None, None))
             if index in self._flowing:
                 flowing.append(index)
@@ -119,23 +119,19 @@ class _Trimmer:
             if len(held) < _MAX_HELD:
                 held.append(event)
 
-    def _open_choices_before(self, index: Any, chunk: Any) -> list[Event]:
+    def _open_choices_before(self, index: int, chunk: Any) -> list[Event]:
         """openai-python's stream helper fails unless choices first appear in order."""
-        if not isinstance(index, int):
-            return []
-        present = [choice.get("index", 0) for choice in choices_of(chunk)]
-        earlier = [
-            n for n in self._openers if isinstance(n, int) and n < index and n not in present
-        ]
+        present = [_index_of(choice) for choice in choices_of(chunk)]
+        earlier = [n for n in self._openers if n < index and n not in present]
         openers = []
         for number in sorted(earlier):
             opener, _ = self._openers.pop(number)
             self._introduced.add(number)
-            own = [each for each in choices_of(opener.json) if each.get("index", 0) == number]
+            own = [each for each in choices_of(opener.json) if _index_of(each) == number]
             openers.append(Event(json={**opener.json, "choices": own}))
         return openers
 
-    def _introduce(self, choice: dict[str, Any], index: Any) -> None:
+    def _introduce(self, choice: dict[str, Any], index: int) -> None:
         self._introduced.add(index)
         _, role = self._openers.pop(index, (None, None))
         delta = _delta_of(choice)
@@ -147,3 +143,8 @@ class _Trimmer:
 def _delta_of(choice: dict[str, Any]) -> dict[str, Any]:
     delta = choice.get("delta")
     return delta if isinstance(delta, dict) else {}
+
+
+def _index_of(choice: dict[str, Any]) -> int:
+    index = choice.get("index")
+    return index if isinstance(index, int) else 0

@@ -142,9 +142,22 @@ def load_config(
 ) -> Config:
     """Read a config file and load its plugins. `upstream` or `model` stands for `backends`."""
     try:
-        root = Setting.parse(file.read_bytes() if file else b"", file)
+        source = file.read_bytes() if file else b""
     except OSError as error:
         raise StartupError(f"cannot read {file}: {error.strerror}") from None
+    try:
+        return _config(Setting.parse(source, file), upstream, model)
+    except StartupError as error:
+        # Text pasted from a web page has these, and no one can see them.
+        before, found, _ = source.partition("\N{NO-BREAK SPACE}".encode())
+        if not found:
+            raise
+        line = before.count(b"\n") + 1
+        hint = f"line {line} has a no-break space, which YAML does not take for a space"
+        raise StartupError(f"{error} ({hint})") from None
+
+
+def _config(root: Setting, upstream: str | None, model: str | None) -> Config:
     keys = root.build(_FileKeys)
     if upstream or model:
         if keys.backends:

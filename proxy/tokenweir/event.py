@@ -91,8 +91,8 @@ class Event(Payload):
         self = cls()
         data, other = [], []
         # bytes.splitlines knows CR and LF alone, where str.splitlines would cut at U+2028.
-        for line in frame.removeprefix(b"\xef\xbb\xbf").splitlines():
-            name, _, value = line.partition(b":")
+        for line in frame.splitlines():
+            name, colon, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
             value = value.removeprefix(b" ")
             if name == b"data":
                 data.append(value)
@@ -102,7 +102,7 @@ class Event(Payload):
                 self.id = value.decode(errors="replace")
             elif name:
                 other.append(line)
-            elif line:
+            elif colon:
                 self.comments.append(value.decode(errors="replace"))
         self._bytes = b"\n".join(data) if data else None
         self._other_lines = tuple(other)

@@ -12,7 +12,7 @@ from tokenweir.chain import Chain, blame
 from tokenweir.endpoints import Target
 from tokenweir.errors import Failure, Reject, Unreachable
 from tokenweir.exchange import Backend, Exchange
-from tokenweir.intake import Intake
+from tokenweir.intake import Intake, let_streams_run
 from tokenweir.reply import Reply
 from tokenweir.upload import Upload
 from tokenweir.usage import ExtraUsage, extra_usage
@@ -80,7 +80,10 @@ class Forwarder:
         if exchange.endpoint in ("chat", "completions") and exchange.body.get("stream") is True:
             dialect = await replica.identify(exchange.headers, insist=False)
             self.extra_usage = extra_usage(exchange, dialect)
+        size = self.request.content.total_bytes
+        await let_streams_run(size)
         body = self._encode()
+        await let_streams_run(size)
         query = self.request.raw_path.partition("?")[2]
         sent_headers = headers.for_backend(exchange.headers)
         if exchange.endpoint == "other" and websocket.is_handshake(self.request):

@@ -16,6 +16,8 @@ from tokenweir.upload import BodyReader, Upload
 MAX_DEPTH = 200
 # Parsing holds up every other stream, for a time that follows the values more than the bytes.
 MAX_VALUES = 2_000_000
+_LARGE = 4 * 2**20
+_CONTAINERS = frozenset({dict, list})
 
 
 @dataclass(slots=True)
@@ -74,11 +76,11 @@ async def read_request(
 
 
 async def _parse(pieces: list[bytes], size: int) -> dict[str, Any]:
-    is_large = size > MAX_VALUES
-    if is_large:
-        await _refuse_too_many_values(pieces)
+    brackets = await _count_brackets(pieces) if size > MAX_VALUES else size // 2
+    data = b"".join(pieces)
+    await let_streams_run(size)
     try:
-        body = jsonio.loads(b"".join(pieces))
+        body = jsonio.loads(data)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -86,23 +88,23 @@ async def _parse(pieces: list[bytes], size: int) -> dict[str, Any]:
         raise Reject(message, code="invalid_json") from None
     if not isinstance(body, dict):
         raise Reject("The request body must be a JSON object.", code="invalid_json")
-    if is_large:
-        await _let_streams_run()
-    if size > 2 * MAX_DEPTH:
+    await let_streams_run(size)
+    if brackets > MAX_DEPTH:
         _refuse_too_deep(body)
-    if is_large:
-        await _let_streams_run()
     return body
 
 
-async def _refuse_too_many_values(pieces: list[bytes]) -> None:
-    values = 0
+async def _count_brackets(pieces: list[bytes]) -> int:
+    """Count the opening brackets, and refuse a body that may have too many values."""
+    brackets = commas = 0
     for piece in pieces:
-        values += len(piece) - len(piece.translate(None, b",[{"))
+        brackets += piece.count(b"[") + piece.count(b"{")
+        commas += piece.count(b",")
+        if brackets + commas > MAX_VALUES:
+            message = f"The request body has over {MAX_VALUES:,} commas and opening brackets."
+            raise Reject(message, 413, code="request_too_large")
         await asyncio.sleep(0)
-    if values > MAX_VALUES:
-        message = f"The request body has over {MAX_VALUES:,} commas and opening brackets."
-        raise Reject(message, 413, code="request_too_large")
+    return brackets
 
 
 def _refuse_too_deep(body: dict[str, Any]) -> None:
@@ -115,14 +117,12 @@ def _refuse_too_deep(body: dict[str, Any]) -> None:
     raise _too_deep()
 
 
-_CONTAINERS = frozenset({dict, list})
-
-
 def _too_deep() -> Reject:
     message = f"The request body is nested too deeply; the limit is {MAX_DEPTH} levels."
     return Reject(message, code="invalid_json")
 
 
-async def _let_streams_run() -> None:
-    # A token takes a few turns of the loop to get from one socket to the other.
-    await asyncio.sleep(0.001)
+async def let_streams_run(size: int) -> None:
+    """Between the long steps of a large request. A token needs a few turns of the loop."""
+    if size > _LARGE:
+        await asyncio.sleep(0.001)

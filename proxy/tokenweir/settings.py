@@ -173,9 +173,10 @@ class Setting:
     def _read_scalar(self, kind: Any, wanted: Any) -> Any:
         text = self._text()
         if choices := _choices(wanted):
-            if text not in choices:
+            spellings = {name.lower(): choice for name, choice in choices.items()} | choices
+            if text.lower() not in spellings:
                 raise self._expected(type_in_words(wanted), f"; {suggest(text, choices)}")
-            return choices[text]
+            return spellings.get(text, spellings[text.lower()])
         if kind is str:
             return text
         if kind is Path:

@@ -65,9 +65,7 @@ def watch_streams(server, done, gaps):
 
 
 def main():
-    print(
-        "| request | MB | status | time, ms | added memory, MB | longest gap in a 20 ms stream, ms |"
-    )
+    print("| request | MB | status | time, ms | added memory, MB | longest gap, ms |")
     with started(sys.executable, Path(__file__).with_name("mock_upstream.py")) as upstream:
         for name, path, build in CASES:
             body = encode(build())

@@ -367,7 +367,8 @@ async def test_header_values_need_not_be_tidy_text(proxy, upstream, plugin):
         @hookimpl
         def on_request(exchange):
             exchange.headers["X-Key"] = exchange.key_name
-            exchange.headers["X-Model"] = exchange.response_headers["X-Model"] = exchange.body["model"]
+            exchange.headers["X-Model"] = exchange.body["model"]
+            exchange.response_headers["X-Model"] = exchange.body["model"]
             exchange.response_headers["X-Left"] = 5
             if exchange.body.get("n"):
                 raise Reject("no")

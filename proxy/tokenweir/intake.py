@@ -98,8 +98,10 @@ async def _count_brackets(pieces: list[bytes]) -> int:
     """Count the opening brackets, and refuse a body that may have too many values."""
     brackets = commas = 0
     for piece in pieces:
-        brackets += piece.count(b"[") + piece.count(b"{")
-        commas += piece.count(b",")
+        # Looking for a byte is many times quicker than counting it, and base64 has none of these.
+        square, curly, comma = (piece.count(mark) if mark in piece else 0 for mark in b"[{,")
+        brackets += square + curly
+        commas += comma
         if brackets + commas > MAX_VALUES:
             message = f"The request body has over {MAX_VALUES:,} commas and opening brackets."
             raise Reject(message, 413, code="request_too_large")

@@ -23,6 +23,7 @@ lint: .venv/dev.installed
 
 bench: .venv/dev.installed
 	$(BIN)/python bench/proxy.py
+	$(BIN)/python bench/limits.py
 	$(BIN)/python bench/engine.py
 
 clean:

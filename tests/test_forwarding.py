@@ -224,6 +224,7 @@ async def test_other_paths_pass_only_where_that_gets_round_nothing(
     assert post == 200 or "passthrough:" in posted.error["message"]
     assert (await client.post("/slots/1", {})).status == 200
     assert (await client.post("/admin/../slots/1", {})).status == 400
+    assert (await client.get("/v1/models/..;/..;/admin")).status == 400
     assert (await client.post("/v1/rerank", {})).status == 200
 
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from aiohttp import web
 
 from tokenweir.config import Config
-from tokenweir.endpoints import Target, climbs
+from tokenweir.endpoints import Target
 from tokenweir.errors import Reject
 
 
@@ -13,10 +13,10 @@ def check(config: Config, request: web.BaseRequest, target: Target, holds_key: b
     if holds_key and _is_from_another_site(request):
         message = "A web page on another origin may not use the key that this proxy holds."
         raise Reject(message, 403, code="origin_not_allowed")
+    if target.climbs:
+        raise Reject("A path must not contain '..'.", code="invalid_path")
     if not target.passthrough:
         return
-    if climbs(target.wire_path):
-        raise Reject("A path must not contain '..'.", code="invalid_path")
     if any(fnmatchcase(target.path, pattern) for pattern in config.passthrough):
         return
     if holds_key:

@@ -61,7 +61,7 @@ _NATIVE_WHEN_BARE: dict[str, Endpoint] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Target:
     endpoint: Endpoint
     #: Decoded, without dot segments, doubled slashes or a trailing one.
@@ -70,6 +70,11 @@ class Target:
     wire_path: str
     #: Whether it is served only if the passthrough rules allow it.
     passthrough: bool = False
+
+    @functools.cached_property
+    def climbs(self) -> bool:
+        """Whether the path has `..` in it, which a backend might resolve differently from us."""
+        return ".." in re.split(r"[/\\;]", unquote(self.wire_path))
 
 
 @functools.lru_cache(maxsize=256)
@@ -88,8 +93,3 @@ def classify(method: str, raw_path: str) -> Target:
             if folded.endswith(ending) and "/threads/" not in folded:
                 return Target(endpoint, path, raw_path, passthrough=True)
     return Target("other", path, raw_path, passthrough=True)
-
-
-def climbs(raw_path: str) -> bool:
-    """Whether a path has `..` in it, which a backend might resolve differently from us."""
-    return ".." in re.split(r"[/\\;]", unquote(raw_path))

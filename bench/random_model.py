@@ -1,6 +1,6 @@
 """Write a GGUF with a real model's shape and random weights, for timing without a download.
 
-python bench/random_model.py llama-8b /tmp/llama-8b.gguf
+python bench/random_model.py llama-8b llama-8b.gguf
 """
 
 import argparse

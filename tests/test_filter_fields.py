@@ -143,6 +143,18 @@ async def test_bad_paths_are_a_400(proxy, upstream, paths):
             ],
         ),
         (
+            "messages",
+            "content/citations/cited_text",
+            [
+                {
+                    "type": "content_block_delta",
+                    "index": 0,
+                    "delta": {"citation": {"cited_text": "secret", "title": "kept"}},
+                },
+                {"type": "message_stop"},
+            ],
+        ),
+        (
             "responses",
             "output/summary",
             [
@@ -192,3 +204,18 @@ async def test_a_rewritten_reply_loses_its_digest_and_only_the_named_field(proxy
     result = await (await proxy([{"filter_fields": {"drop": ["timings"]}}])).chat()
     assert result.json == {"choices": [{"message": message}]}
     assert "Content-Digest" not in result.headers
+
+
+@pytest.mark.parametrize(("path", "said"), [("output/content/text", "canned"), ("usage", "")])
+async def test_the_official_client_reads_a_filtered_responses_stream(proxy, plugin, path, said):
+    canned = plugin("@hookimpl\ndef on_forward(exchange): return Reply.text(exchange, 'canned')")
+    client = await proxy(["defaults", str(canned)])
+    async with (
+        openai.AsyncOpenAI(base_url=f"{client.url}/v1", api_key="none") as sdk,
+        sdk.responses.stream(
+            model="m", input="a", extra_body={"response_fields": [path]}
+        ) as events,
+    ):
+        deltas = [event.delta async for event in events if event.type.endswith("text.delta")]
+        assert deltas == [said]
+        assert ((await events.get_final_response()).output[0].content[0].text or "") == said

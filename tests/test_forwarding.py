@@ -234,3 +234,7 @@ async def test_a_head_request_keeps_its_length(proxy, upstream):
 
     upstream.handler = handler
     assert (await (await proxy()).send("HEAD", "/file")).headers["Content-Length"] == "5"
+
+
+async def test_ollamas_own_embeddings_are_not_taken_for_openais(proxy):
+    assert (await (await proxy()).post("/api/embeddings", {"prompt": "a"})).status == 200

@@ -129,3 +129,12 @@ async def test_nothing_is_left_of_requests_however_they_ended(proxy, upstream, p
     await eventually(lambda: len(asyncio.all_tasks()) < tasks_before + 100)
     gc.collect()
     assert sum(type(each) is Exchange for each in gc.get_objects()) < 100
+
+
+async def test_a_cut_download_is_a_reset_to_an_http_1_0_client(proxy, upstream):
+    upstream.streams(b"abc", CUT, content_type="audio/wav")
+    client = await proxy()
+    reader, writer = await asyncio.open_connection(*client.url.removeprefix("http://").split(":"))
+    with contextlib.closing(writer), pytest.raises(ConnectionResetError):
+        writer.write(b"GET /sound HTTP/1.0\r\n\r\n")
+        await reader.read()

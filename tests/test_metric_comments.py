@@ -94,3 +94,9 @@ async def test_final_usage_on_an_empty_choice_reaches_the_client_that_asked(prox
     client = await proxy(ALWAYS, backend={"dialect": "vllm"})
     result = await client.stream(stream_options={"include_usage": True})
     assert [event.get("usage") for event in result.events] == [None, None, {"completion_tokens": 2}]
+
+
+async def test_a_late_choices_opener_is_not_taken_for_the_usage_chunk(proxy, upstream):
+    upstream.streams(FINISH, chunk({"role": "assistant"}, index=1, usage=None), DONE)
+    result = await (await proxy([], backend={"dialect": "sglang"})).stream(n=2)
+    assert result.deltas[1] == {"role": "assistant"}

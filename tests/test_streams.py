@@ -218,6 +218,37 @@ async def test_an_edited_event_keeps_odd_values_and_escapes_unicode_line_ends(pr
     assert json.loads(body.decode().splitlines()[0][6:])
 
 
-async def test_a_stream_that_ends_with_a_choice_missing_is_cut(proxy, upstream):
+@pytest.mark.parametrize(
+    ("path", "fields", "stream"),
+    [
+        (CHAT, {"n": 2}, A + FINISH),
+        ("/v1/completions", {"prompt": ["a", "b"]}, A + FINISH),
+        ("/completion", {}, frame({"index": 1, "stop": False}) + frame({"index": 0, "stop": True})),
+    ],
+)
+async def test_a_connection_that_closes_with_a_choice_missing_is_a_cut(
+    proxy, upstream, path, fields, stream
+):
+    async def close_delimited(request):
+        request.transport.write(
+            b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + stream
+        )
+        request.transport.close()
+        await asyncio.Event().wait()
+
+    upstream.handler = close_delimited
+    result = await (await proxy([])).post(path, {"stream": True, **fields})
+    assert result.events[-1]["error"]["code"] == "backend_reply_cut"
+
+
+async def test_a_server_that_ignores_n_and_ends_its_body_properly_is_not_cut(proxy, upstream):
     upstream.streams(A, FINISH)
-    assert "error" in (await (await proxy()).stream(n=2)).events[-1]
+    assert (await (await proxy()).stream(n=2)).body == A + FINISH
+
+
+async def test_a_json_error_labelled_as_a_stream(proxy, upstream):
+    client, label = await proxy(), {"Content-Type": "text/event-stream"}
+    upstream.replies({"error": "quota"}, 429, label)
+    assert (await client.stream()).json == {"error": "quota"}
+    upstream.replies({"error": "quota"}, 200, label)
+    assert "error" in (await client.stream()).events[-1]

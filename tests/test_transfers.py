@@ -160,3 +160,36 @@ async def test_a_websocket_can_be_refused_by_either(proxy, upstream, recorder):
         with pytest.raises(aiohttp.WSServerHandshakeError) as raised:
             await client.session.ws_connect(f"{client.url}/v1/realtime")
         assert raised.value.status == status
+
+
+async def test_a_websocket_handshake_follows_no_redirect(proxy, upstream, new_upstream):
+    elsewhere = await new_upstream()
+    upstream.replies(b"", 307, {"Location": elsewhere.url})
+    client = await proxy()
+    with pytest.raises(aiohttp.WSServerHandshakeError):
+        await client.session.ws_connect(f"{client.url}/v1/realtime")
+    assert not elsewhere.requests
+
+
+async def test_a_model_named_in_the_query_is_renamed_there(proxy, upstream):
+    await (await proxy(routes=RENAMING)).get("/props?my_model=ears&model=ears&a=%2F")
+    assert upstream.last.path == "/props?my_model=ears&model=whisper&a=%2F"
+
+
+@pytest.mark.parametrize(
+    ("headers", "pieces"),
+    [(FORM, [b"\r\n", b"preamble\r\n" + MODEL + END]), ({"Content-Type": "audio/wav"}, [b"RIFF"])],
+)
+async def test_other_forms_of_audio_upload(proxy, upstream, headers, pieces):
+    await (await proxy()).send("POST", TRANSCRIBE, data=pieces_of(*pieces), headers=headers)
+    assert upstream.last.body == b"".join(pieces)
+
+
+async def test_an_upload_that_is_moving_does_not_use_up_the_wait_for_an_answer(proxy):
+    async def slowly():
+        for _ in range(15):
+            await asyncio.sleep(0.1)
+            yield b"a"
+
+    client = await proxy(timeouts={"first_byte": 1})
+    assert (await client.send("PUT", "/files/a", data=slowly())).status == 200

@@ -176,6 +176,9 @@ async def test_a_replica_that_cannot_be_identified_is_passed_over(proxy, upstrea
         ("root ::= 'yes'", "cannot be read"),
         ("root ::= answer", "the rule answer is not defined"),
         ("root ::= (", "not closed"),
+        ('root ::= ("z"{1,60} " "){1,60}', "repetitions in all"),
+        ('root ::= "z"{2000}', "repetitions in all"),
+        ("root ::= <digit>", "by its id"),
         ('root ::= " "? (root "a")', "left-recursive"),
     ],
 )
@@ -202,7 +205,23 @@ def test_the_grammar_check_agrees_with_llama_cpp(random_gguf):
         "|",
         "\n",
     ]
-    pieces += ["*", "+", "?", "{2}", "{0,3}", "# note", '\nx ::= "c"', "'", "_", r'"\q"', "{3000}"]
+    pieces += [
+        "*",
+        "+",
+        "?",
+        "{2}",
+        "{0,3}",
+        "# note",
+        '\nx ::= "c"',
+        "'",
+        "_",
+        r'"\q"',
+        "{3000}",
+        "{1,60}",
+        '("z"{1,60})',
+        '""',
+        "<think>",
+    ]
     chance, verdicts = random.Random(0), []
     for _ in range(4000):
         grammar = "root ::= " + " ".join(chance.choices(pieces, k=chance.randint(1, 5)))
@@ -218,5 +237,6 @@ def test_the_grammar_check_agrees_with_llama_cpp(random_gguf):
         verdicts.append((accepted, bool(sampler)))
         if sampler:
             llama_cpp.llama_sampler_free(sampler)
-    # llama.cpp overlooks some left recursion, on which it would never finish.
+    # The check is for older builds too, and for rules that llama.cpp happens not to reach.
+    assert gbnf.checked('root ::= "z" (ws | "x")*\nws ::= " "*')
     assert verdicts.count((False, True)) < 20 < 400 < verdicts.count((True, True))

@@ -39,8 +39,16 @@ class Paths:
     def drop(self, value: Any, needed: Needed | None = None) -> Any:
         return _or_empty(_Pruner(False, needed is not None).prune(value, [self], needed), value)
 
-    def prune_member(self, keep: bool, value: Any, places: list[Sequence[str | int]]) -> Any:
+    def prune_member(
+        self,
+        keep: bool,
+        value: Any,
+        places: Sequence[Sequence[str | int]],
+        needed: Needed | bool | None = None,
+    ) -> Any:
         """Keep or drop within a value that stands at each of `places`. It may come to MISSING."""
+        if needed is True:
+            return value
         reached = []
         for place in places:
             nodes = [self]
@@ -50,7 +58,6 @@ class Paths:
                     inner += [node.implicit for node in nodes if node.implicit]
                 nodes = inner
             reached += nodes
-        needed = {"type": True} if isinstance(value, dict) and "type" in value else None
         return _Pruner(keep, in_stream=False).prune(value, reached, needed)
 
 

@@ -1,4 +1,4 @@
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -99,19 +99,9 @@ class _Filter:
                 return self._apply(json, _NATIVE_FRAME)
             return self.whole(json) if json.get("stop") is True else json
         if self._endpoint in ("responses", "messages"):
-            return self._typed_event(json)
+            tree = self._tree(json, for_chunks=False)
+            return typed_events.filtered(json, tree, keep=self._action != "drop")
         return self._apply(json, _CHUNK)
-
-    def _typed_event(self, event: dict[str, Any]) -> dict[str, Any]:
-        tree, kept = self._tree(event, for_chunks=False), {}
-        for name, value in event.items():
-            if name not in typed_events.STRUCTURE:
-                place = typed_events.place_of(event, name)
-                places: list[Sequence[str | int]] = [[name]] if place is None else [[name], place]
-                value = tree.prune_member(self._action != "drop", value, places)
-            if value is not MISSING:
-                kept[name] = value
-        return kept
 
     def _apply(self, json: Any, needed: Needed | None) -> Any:
         tree = self._tree(json, for_chunks=needed is not None)

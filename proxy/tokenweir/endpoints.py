@@ -54,6 +54,8 @@ _INFERENCE: dict[str, Endpoint] = {
     "/infill": "native",
     "/embedding": "native_embeddings",
 }
+# Other APIs' paths that only end like an inference one: Ollama's, and OpenAI's Assistants.
+_LOOKALIKE = re.compile(r"^/api/embeddings$|^(/v1)?/threads/[^/]+/messages$")
 # Without /v1, llama.cpp answers these two in its own format.
 _NATIVE_WHEN_BARE: dict[str, Endpoint] = {
     "/completions": "native",
@@ -90,6 +92,6 @@ def classify(method: str, raw_path: str) -> Target:
             return Target(endpoint, folded, folded)
         # Under another prefix, such as Azure's /openai/deployments/NAME, it is still inference.
         for ending, endpoint in _INFERENCE.items():
-            if folded.endswith(ending) and "/threads/" not in folded:
+            if folded.endswith(ending) and not _LOOKALIKE.search(folded):
                 return Target(endpoint, path, raw_path, passthrough=True)
     return Target("other", path, raw_path, passthrough=True)

@@ -1,7 +1,9 @@
 """Send a request to the first of its route's replicas and fallbacks that can be reached."""
 
 import functools
+import re
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -85,6 +87,13 @@ class Forwarder:
         body = self._encode()
         await let_streams_run(size)
         query = self.request.raw_path.partition("?")[2]
+        model = exchange.body.get("model")
+        if (
+            query
+            and isinstance(model, str)
+            and self.request.query.get("model") == self.intake.model != model
+        ):
+            query = re.sub(r"(?<![^&])model=[^&]*", f"model={quote(model, safe='')}", query)
         sent_headers = headers.for_backend(exchange.headers)
         if exchange.endpoint == "other" and websocket.is_handshake(self.request):
             sent_headers["Upgrade"] = "websocket"

@@ -16,6 +16,7 @@ from tokenweir.upload import BodyReader, Upload
 MAX_DEPTH = 200
 # Parsing holds up every other stream, for a time that follows the values more than the bytes.
 MAX_VALUES = 2_000_000
+_SOUND_TYPES = ("audio/", "video/", "application/octet-stream")
 _LARGE = 4 * 2**20
 _CONTAINERS = frozenset({dict, list})
 
@@ -53,16 +54,20 @@ async def read_request(
     needs_json = exchange.endpoint not in ("models", "other")
     if not (request.body_exists or needs_json):
         return Intake(b"", request.query.get("model"))
-    is_form = headers.media_type(request.headers) == "multipart/form-data"
-    may_stream = is_form if exchange.endpoint == "audio" else not needs_json
-    may_stream = may_stream and not headers.is_json(request.headers)
+    kind = headers.media_type(request.headers)
+    is_form = kind == "multipart/form-data"
+    is_sound = exchange.endpoint == "audio" and (is_form or kind.startswith(_SOUND_TYPES))
+    may_stream = is_sound or not (needs_json or headers.is_json(request.headers))
     reader = BodyReader(request, config, is_held=not may_stream)
     pieces = []
     if may_stream:
-        pieces = [await reader.read()]
-        # On an inference endpoint, JSON under a form's content type is still JSON.
-        if not needs_json or pieces[0].lstrip().startswith(b"-"):
-            upload = await Upload.begin(reader, pieces[0], is_form, needs_model)
+        start = await reader.read()
+        while needs_json and len(start) < 64 and (more := await reader.read()):
+            start += more
+        pieces = [start]
+        # On an inference endpoint, JSON under another content type is still JSON.
+        if not needs_json or start.lstrip(b" \t\r\n\xef\xbb\xbf")[:1] not in (b"{", b""):
+            upload = await Upload.begin(reader, start, is_form, needs_model)
             return Intake(upload, upload.model or request.query.get("model"))
     pieces = await reader.read_rest(pieces)
     try:

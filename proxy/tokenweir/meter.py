@@ -36,16 +36,17 @@ class Meter:
         self._timed_tokens = 0
         self._first_chunk_tokens = 0
 
-    @property
-    def complete(self) -> bool:
-        """Whether the reply so far is a finished one, even if no `[DONE]` follows."""
+    def is_complete(self, end_was_marked: bool) -> bool:
+        """Whether a stream that has ended without `[DONE]` is a finished one.
+
+        Where only the closing of the connection marked the end, every choice must have been seen.
+        """
         if self.saw_error or self._endpoint not in GENERATING:
             return True
         if not self._is_finished:
             return self._saw_ending
-        return sum(self._is_finished.values()) >= max(
-            len(self._is_finished), _count(self._exchange.body.get("n")) or 1
-        )
+        expected = 1 if end_was_marked else _choices_asked_for(self._exchange.body)
+        return all(self._is_finished.values()) and len(self._is_finished) >= expected
 
     @property
     def blank(self) -> bool:
@@ -98,7 +99,9 @@ class Meter:
                     output = output or choice_has_output(choice)
         else:
             output = carries_output(chunk)
-            if chunk.get("stop") is True or chunk.get("type") in _LAST_EVENTS:
+            if "stop" in chunk and "index" in chunk:
+                self._is_finished[_count(chunk["index"]) or 0] = chunk["stop"] is True
+            elif chunk.get("stop") is True or chunk.get("type") in _LAST_EVENTS:
                 self._saw_ending = True
         stats = self._stats
         if output:
@@ -172,6 +175,12 @@ class Meter:
         stats.input_tokens = tokens or stats.input_tokens or 0
         if cached is not None:
             stats.cached_tokens = cached
+
+
+def _choices_asked_for(body: Json) -> int:
+    prompt = body.get("prompt")
+    is_batch = isinstance(prompt, list) and not any(isinstance(each, int) for each in prompt)
+    return (_count(body.get("n")) or 1) * (len(body["prompt"]) if is_batch else 1)
 
 
 def _object(value: Any) -> Json:

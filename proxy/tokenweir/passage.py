@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import socket
+import struct
 import time
 
 from aiohttp import web
@@ -155,11 +157,12 @@ class Passage:
         )
 
     async def _is_event_stream(self, answer: Answer) -> bool:
-        if headers.media_type(answer.headers) == "text/event-stream":
+        is_labelled = headers.media_type(answer.headers) == "text/event-stream"
+        if is_labelled and answer.status < 300:
             return True
-        if answer.status != 200 or not self._wants_stream():
+        if not (is_labelled or (answer.status == 200 and self._wants_stream())):
             return False
-        # Some servers mislabel their streams, which must not take them round `on_stream`.
+        # Some servers mislabel a stream, which must not take it round `on_stream`, or an error.
         answer.unread(start := await answer.read())
         return start.lstrip().startswith((b"d", b"e", b"i", b"r", b":"))
 
@@ -190,7 +193,9 @@ class Passage:
 
     async def _deliver_events(self, answer: Answer) -> web.StreamResponse:
         answer.headers["X-Accel-Buffering"] = "no"
-        self._stream = response = web.StreamResponse(status=answer.status, headers=answer.headers)
+        self._stream = response = web.StreamResponse(
+            status=answer.status, headers=headers.sendable(answer.headers)
+        )
         relay = Relay(self._exchange, answer, self._meter, self._extra_usage, self._config)
         try:
             await relay.run(self._chain, self._request, response)
@@ -239,7 +244,7 @@ class Passage:
         if self._stream is not None and self._stream.prepared:
             # Too late for a status. A body that lacks its end is all that can show the failure.
             if transport is not None:
-                transport.close()
+                _break_off(transport, reset=self._request.version < (1, 1))
             return self._stream
         sent = self._with_added(headers.Headers({"Content-Type": "application/json"}))
         sent.update(headers.sendable(headers.Headers(error.headers)))
@@ -267,3 +272,15 @@ class Passage:
         model = self._metrics.model_label(self._model, self._router.knows, served)
         self._metrics.record(exchange, model, status, meter.blank, meter.gaps)
         self._chain.finish(exchange)
+
+
+def _break_off(transport: asyncio.Transport, reset: bool) -> None:
+    if reset:
+        # In HTTP/1.0 an orderly close is how a complete body ends.
+        no_linger = struct.pack("ii", 1, 0)
+        transport.get_extra_info("socket").setsockopt(
+            socket.SOL_SOCKET, socket.SO_LINGER, no_linger
+        )
+        transport.abort()
+    else:
+        transport.close()

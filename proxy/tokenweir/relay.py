@@ -110,7 +110,7 @@ class Relay:
                     outlet.note_read(now)
                     await self._flush(outlet)
             self._terminator = b""
-            if not meter.complete:
+            if not meter.is_complete(answer.end_is_marked):
                 raise StreamCut("The backend's stream ended before the reply was finished.")
         except asyncio.CancelledError:
             self._read_was_cancelled = True

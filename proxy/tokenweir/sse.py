@@ -47,7 +47,7 @@ class Framer:
             return []
         rest = bytes(self._partial)
         event = Event._from_frame(rest)
-        if event._peek():
+        if event._peek() or event._other_lines:
             return [Event._from_frame(rest.rstrip(b"\r\n") + b"\n\n")]
         if event._bytes is None or is_done(event):
             return [event]

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Self
 
 from aiohttp import web
@@ -90,6 +90,7 @@ class Upload:
         self.model: str | None = None
         #: Why the client's side failed, if it did.
         self.error: Reject | None = None
+        self.on_progress: Callable[[], None] | None = None
         self._reader = reader
         self._start = tempfile.SpooledTemporaryFile(4 * _PIECE)  # noqa: SIM115 (see close)
         self._model_span = (0, 0)
@@ -144,6 +145,8 @@ class Upload:
         start.seek(after)
         try:
             while piece := start.read(_PIECE) or await self._reader.read():
+                if self.on_progress:
+                    self.on_progress()
                 yield piece
         except Reject as error:
             self.error = error

@@ -1,6 +1,6 @@
 """Ask a backend for the token counts that the stats need, and hide them from the client again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenweir.content import choices_of, is_blank
@@ -23,18 +23,19 @@ class ExtraUsage:
     hide_final: bool
     #: Whether the server would have sent the member anyway, as null.
     leave_null: bool = False
-    _past_finish: bool = False
+    _finished: list[Any] = field(default_factory=list)
 
     def hide(self, event: Event) -> bool:
         """Take the extra counts out of an event, and say whether anything is left to send."""
         chunk = event._peek()
         choices = choices_of(chunk)
-        finishes = any(choice.get("finish_reason") for choice in choices)
-        self._past_finish = self._past_finish or finishes
+        finishes = [choice.get("index") for choice in choices if choice.get("finish_reason")]
+        self._finished += finishes
         if self.member not in chunk:
             return True
         # Some servers put an empty choice in the chunk that has the final usage.
-        if not choices or (self._past_finish and not finishes and is_blank({"choices": choices})):
+        is_past_end = all(choice.get("index") in self._finished for choice in choices)
+        if is_past_end and is_blank({"choices": choices}):
             if not self.hide_final:
                 return True
             del event.json[self.member]

@@ -39,9 +39,9 @@ async def relay(client: web.WebSocketResponse, backend: aiohttp.ClientWebSocketR
     closing = (coming if by_backend else going).result()
     await asyncio.wait((going, coming))
     code, reason = closing or (_BACKEND_FAILED if by_backend else _GOING_AWAY, "")
-    await asyncio.gather(
-        *(each.close(code=code, message=reason.encode()) for each in (client, backend))
-    )
+    # The side that closed is answered last: a client then hangs up, which cancels us.
+    for side in (client, backend) if by_backend else (backend, client):
+        await side.close(code=code, message=reason.encode())
     return by_backend and closing is None
 
 

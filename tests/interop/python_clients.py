@@ -25,6 +25,9 @@ asking = {"model": "m", "messages": [{"role": "user", "content": question}]}
 greedy = {**asking, "max_tokens": 40, "extra_body": {"temperature": 0}}
 with messages.stream(**greedy) as stream:
     from_events = stream.get_final_text()
+only_text = {"temperature": 0, "response_fields": ["content/text"]}
+with messages.stream(**greedy | {"extra_body": only_text}) as stream:
+    assert "Paris" in stream.get_final_text()
 assert messages.count_tokens(**asking).input_tokens > 0
 
 texts = [chat.invoke(question, max_tokens=40).text, streamed.text, from_events]

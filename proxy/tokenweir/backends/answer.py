@@ -31,6 +31,8 @@ class Answer(abc.ABC):
     headers: Headers
     #: The size of the body, if it is known.
     length: int | None
+    #: False when only the closing of the connection ends the body, as a cut would too.
+    end_is_marked = True
 
     @abc.abstractmethod
     async def read(self) -> bytes:
@@ -94,6 +96,7 @@ class LiveAnswer(Answer):
         self.status = response.status
         self.headers = headers.for_client(response.headers)
         self.length = None if "Content-Encoding" in response.headers else response.content_length
+        self.end_is_marked = "Transfer-Encoding" in response.headers or self.length is not None
         self._response = response
         self._content = response.content
         self._idle = idle

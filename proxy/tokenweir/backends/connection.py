@@ -1,6 +1,7 @@
 """HTTP to one server."""
 
 import asyncio
+import functools
 import os
 import re
 import ssl
@@ -49,7 +50,8 @@ class Connection:
                 limit=0, keepalive_timeout=KEEP_IDLE_CONNECTIONS, ssl=tls or True
             )
         self._connector = connector
-        self._session = aiohttp.ClientSession(
+        new_session = functools.partial(
+            aiohttp.ClientSession,
             connector=connector,
             timeout=aiohttp.ClientTimeout(total=None, connect=config.timeouts.connect),
             # A jar would hand one client's cookies to the next.
@@ -58,6 +60,8 @@ class Connection:
             max_line_size=headers.MAX_LINE,
             max_field_size=headers.MAX_LINE,
         )
+        self._session = new_session()
+        self._socket_session = new_session(middlewares=[_refuse_redirect], connector_owner=False)
 
     async def request(
         self,
@@ -73,11 +77,16 @@ class Connection:
             timeout = aiohttp.ClientTimeout(connect=timeout.connect, sock_read=patience)
         sent["Accept-Encoding"] = "identity"
         try:
-            async with asyncio.timeout(self._timeouts.first_byte):
+            async with asyncio.timeout(self._timeouts.first_byte) as waiting:
                 if "Upgrade" in sent:
                     return await self._open_socket(url, sent)
-                if isinstance(body, Upload) and body.length is not None:
-                    sent["Content-Length"] = str(body.length)
+                if isinstance(body, Upload):
+                    # The wait for an answer starts when the upload has ended.
+                    body.on_progress = lambda: waiting.reschedule(
+                        asyncio.get_running_loop().time() + self._timeouts.first_byte
+                    )
+                    if body.length is not None:
+                        sent["Content-Length"] = str(body.length)
                 response = await self._session.request(
                     method,
                     url,
@@ -91,6 +100,9 @@ class Connection:
             if isinstance(body, Upload) and body.error:
                 raise body.error from None
             raise self._failure(error) from None
+        finally:
+            if isinstance(body, Upload):
+                body.on_progress = None
         if response.headers.get("Content-Encoding", "").lower() not in headers.UNPACKED_ENCODINGS:
             response.close()
             message = f"{self._name} used a Content-Encoding that it was not offered."
@@ -107,7 +119,7 @@ class Connection:
 
     async def _open_socket(self, url: URL, sent: Headers) -> Answer:
         offered = ",".join(sent.getall("Sec-WebSocket-Protocol", ())).replace(",", " ").split()
-        socket = await self._session.ws_connect(
+        socket = await self._socket_session.ws_connect(
             url,
             headers=headers.without_handshake(sent),
             protocols=offered,
@@ -139,7 +151,19 @@ class Connection:
     async def close(self) -> None:
         for response in self.answers.lingering:
             response.close()
+        await self._socket_session.close()
         await self._session.close()
+
+
+async def _refuse_redirect(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """A WebSocket handshake would follow one, and take our key along."""
+    response = await send(request)
+    if 300 <= response.status < 400:
+        response.close()
+        raise aiohttp.WSServerHandshakeError(response.request_info, (), status=response.status)
+    return response
 
 
 class _Bytes(aiohttp.BytesPayload):

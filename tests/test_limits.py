@@ -3,9 +3,13 @@
 import asyncio
 import contextlib
 import gc
+import gzip
 import json
+import random
 import sys
+import zlib
 
+import aiohttp
 import brotli
 import pytest
 
@@ -71,12 +75,32 @@ async def test_time_to_send_a_request(proxy):
     assert await exchange_bytes(client, head()[:-2]) == b""
 
 
-@pytest.mark.parametrize(("encoding", "pack"), [("zstd", zstd.compress), ("br", brotli.compress)])
-async def test_newer_encodings_are_read_both_ways(proxy, upstream, encoding, pack):
+PACKERS = {
+    "gzip": lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:]),
+    "deflate": zlib.compress,
+    "zstd": zstd.compress,
+    "br": lambda data: brotli.compress(data, quality=1),
+}
+
+
+@pytest.mark.parametrize(("encoding", "pack"), PACKERS.items())
+async def test_each_encoding_is_read_both_ways(proxy, upstream, encoding, pack):
     packed = {"Content-Encoding": encoding}
-    upstream.replies(pack(b'{"id":"c1"}'), headers=packed)
-    result = await (await proxy()).post(CHAT, pack(BODY), headers=packed)
-    assert (upstream.last.json, result.json) == (REQUEST, {"id": "c1"})
+    long = REQUEST | {"a": "a" * 3 * 2**20, "b": random.Random(0).randbytes(300_000).hex()}
+    upstream.replies(pack(json.dumps(long).encode()), headers=packed)
+    result = await (await proxy()).post(CHAT, pack(json.dumps(long).encode()), headers=packed)
+    assert upstream.last.json == result.json == long
+
+
+@pytest.mark.parametrize(("encoding", "pack"), PACKERS.items())
+async def test_a_file_whose_compressed_form_is_cut_fails_both_ways(proxy, upstream, encoding, pack):
+    client, cut = await proxy(), pack(random.Random(0).randbytes(300_000))[:200_000]
+    headers = {"Content-Encoding": encoding, "Content-Type": "audio/wav"}
+    assert (await client.post("/v1/files", cut, headers=headers)).status == 400
+    assert not upstream.requests
+    upstream.replies(cut, headers=headers)
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await client.get("/v1/files/a/content")
 
 
 async def test_malformed_http_is_refused_and_its_text_is_not_logged(proxy, caplog):

@@ -26,8 +26,6 @@ CREDENTIALS = tuple(
     map(istr, ("Authorization", "api-key", "x-api-key", "x-goog-api-key", "Cookie"))
 )
 _DIGESTS = tuple(map(istr, ("Content-Digest", "Repr-Digest", "Digest", "Content-MD5")))
-#: What aiohttp unpacks, or fails on.
-UNPACKED_ENCODINGS = frozenset({"", "identity", "gzip", "deflate", "br", "zstd"})
 
 
 MAX_LINE = 64 * 1024

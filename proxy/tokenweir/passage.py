@@ -138,7 +138,7 @@ class Passage:
                 if headers.is_json(answer.headers)
                 else b""
             )
-            if not body or not answer.at_end:
+            if not body or len(body) > _LARGEST_OTHER_JSON:
                 answer.unread(body)
                 return await self._deliver_opaque(answer)
         answer.close()

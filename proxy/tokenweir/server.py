@@ -80,6 +80,7 @@ async def running(config: Config) -> AsyncIterator[Proxy]:
             proxy.handle,
             handler_cancellation=True,
             access_log=None,
+            auto_decompress=False,
             logger=_http_log,
             # This also ends a connection whose headers never finish.
             keepalive_timeout=config.timeouts.request,

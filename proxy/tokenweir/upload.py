@@ -9,7 +9,7 @@ from typing import Self
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from tokenweir import headers
+from tokenweir import codings
 from tokenweir.config import Config
 from tokenweir.errors import Reject
 
@@ -27,9 +27,11 @@ _SPOOL_IN_BODIES = 16
 class BodyReader:
     def __init__(self, request: web.BaseRequest, config: Config, is_held: bool) -> None:
         encoding = request.headers.get("Content-Encoding", "")
-        if encoding.lower() not in headers.UNPACKED_ENCODINGS:
+        try:
+            self._read = codings.unpacking(encoding, request.content.readany)
+        except KeyError:
             message = f"Content-Encoding {encoding!r} is not supported; use gzip, zstd or none."
-            raise Reject(message, 415, code="unsupported_encoding")
+            raise Reject(message, 415, code="unsupported_encoding") from None
         self.size = 0
         #: The size that the body will have, if that is known.
         self.length = None if encoding else request.content_length
@@ -47,14 +49,14 @@ class BodyReader:
         """The next piece, or b"" at the end."""
         try:
             if self._content.is_eof():
-                piece = await self._content.readany()
+                piece = await self._read()
             else:
                 async with asyncio.timeout_at(deadline or self._deadline()):
-                    piece = await self._content.readany()
+                    piece = await self._read()
         except TimeoutError:
             message = f"The request did not arrive within {self._patience:g} s (timeouts.request)."
             raise Reject(message, 408, code="request_timeout") from None
-        except (web.RequestPayloadError, HttpProcessingError):
+        except (web.RequestPayloadError, HttpProcessingError, codings.BadCoding):
             message = "The request body does not match its Content-Encoding or Transfer-Encoding."
             raise Reject(message, code="invalid_body") from None
         self.size += len(piece)
@@ -67,7 +69,7 @@ class BodyReader:
         deadline = self._deadline()
         while piece := await self.read(deadline):
             pieces.append(piece)
-            if self._content.at_eof():
+            if self.size == self.length:
                 break
             # A compressed body is always ready to read, so reading alone would not yield.
             await asyncio.sleep(0)

@@ -7,7 +7,7 @@ import weakref
 
 import aiohttp
 
-from tokenweir import headers
+from tokenweir import codings, headers
 from tokenweir.errors import StreamCut
 from tokenweir.headers import Headers
 
@@ -41,7 +41,7 @@ class Answer(abc.ABC):
     @property
     @abc.abstractmethod
     def at_end(self) -> bool:
-        """Whether the whole body has been read."""
+        """Whether the whole body is known to have been read."""
 
     @abc.abstractmethod
     def expect_end(self) -> None:
@@ -95,7 +95,9 @@ class LiveAnswer(Answer):
     def __init__(self, response: aiohttp.ClientResponse, idle: float, ledger: Ledger) -> None:
         self.status = response.status
         self.headers = headers.for_client(response.headers)
-        self.length = None if "Content-Encoding" in response.headers else response.content_length
+        encoding = response.headers.get("Content-Encoding", "")
+        self._unpack = codings.unpacking(encoding, self._read_as_sent) if encoding else None
+        self.length = None if encoding else response.content_length
         self.end_is_marked = "Transfer-Encoding" in response.headers or self.length is not None
         self._response = response
         self._content = response.content
@@ -115,6 +117,12 @@ class LiveAnswer(Answer):
         if self._put_back:
             data, self._put_back = self._put_back, b""
             return data
+        try:
+            return await (self._unpack or self._read_as_sent)()
+        except codings.BadCoding:
+            raise StreamCut("The backend's compressed reply is damaged or cut short.") from None
+
+    async def _read_as_sent(self) -> bytes:
         # One timer, renewed when it fires, costs far less than a timeout around each read.
         self._waiting_since = self._loop.time()
         if self._watchdog is None and not self._content.is_eof():
@@ -141,7 +149,8 @@ class LiveAnswer(Answer):
 
     @property
     def at_end(self) -> bool:
-        return self._content.at_eof() and not (self._put_back or self._content.exception())
+        may_hold_more = self._put_back or self._unpack or self._content.exception()
+        return self._content.at_eof() and not may_hold_more
 
     def expect_end(self) -> None:
         self._end_expected = True

@@ -56,6 +56,7 @@ class Connection:
             timeout=aiohttp.ClientTimeout(total=None, connect=config.timeouts.connect),
             # A jar would hand one client's cookies to the next.
             cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
             skip_auto_headers=("Accept", "Content-Type", "User-Agent"),
             max_line_size=headers.MAX_LINE,
             max_field_size=headers.MAX_LINE,
@@ -103,13 +104,14 @@ class Connection:
         finally:
             if isinstance(body, Upload):
                 body.on_progress = None
-        if response.headers.get("Content-Encoding", "").lower() not in headers.UNPACKED_ENCODINGS:
-            response.close()
-            message = f"{self._name} used a Content-Encoding that it was not offered."
-            raise Failure(message, 502, code="backend_error")
         if promise := response.headers.get("Keep-Alive"):
             self._heed_keep_alive(promise)
-        return LiveAnswer(response, self._timeouts.idle, self.answers)
+        try:
+            return LiveAnswer(response, self._timeouts.idle, self.answers)
+        except KeyError:
+            response.close()
+            message = f"{self._name} used a Content-Encoding that it was not offered."
+            raise Failure(message, 502, code="backend_error") from None
 
     def _heed_keep_alive(self, header: str) -> None:
         """Let go of idle connections before the time that the server announces."""

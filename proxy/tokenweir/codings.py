@@ -1,0 +1,73 @@
+"""Unpack a compressed body piece by piece. aiohttp can too, but takes a cut one for complete."""
+
+import sys
+import zlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import brotli
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_PIECE = 256 * 1024
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": lambda: zlib.decompressobj(_GZIP_OR_ZLIB),
+    "deflate": lambda: zlib.decompressobj(_GZIP_OR_ZLIB),
+    "zstd": zstd.ZstdDecompressor,
+    "br": brotli.Decompressor,
+}
+Read = Callable[[], Awaitable[bytes]]
+
+
+class BadCoding(Exception):
+    """The body is damaged, or ends before its compressed form does."""
+
+
+def unpacking(content_encoding: str, read: Read) -> Read:
+    """A `read` that gives the unpacked body. Raises KeyError for an encoding that is not known."""
+    name = content_encoding.lower()
+    return read if name in ("", "identity") else _Unpacker(name, read).read
+
+
+class _Unpacker:
+    def __init__(self, name: str, read: Read) -> None:
+        self._name = name
+        self._new = _DECOMPRESSORS[name]
+        self._read = read
+        #: None between the members of a body, which may have several.
+        self._member: Any = None
+        self._packed = b""
+
+    async def read(self) -> bytes:
+        while True:
+            if self._member or self._packed:
+                try:
+                    piece = self._step()
+                except (zlib.error, zstd.ZstdError, brotli.error):
+                    raise BadCoding from None
+                if piece:
+                    return piece
+            if not self._packed:
+                self._packed = await self._read()
+                if not self._packed:
+                    if self._member:
+                        raise BadCoding
+                    return b""
+
+    def _step(self) -> bytes:
+        """A bounded piece, however much the input unpacks to."""
+        self._member = member = self._member or self._new()
+        if self._name == "br":
+            piece = member.process(self._packed, output_buffer_limit=_PIECE)
+            ended, self._packed = member.is_finished(), b""
+        else:
+            piece = member.decompress(self._packed, _PIECE)
+            ended = member.eof
+            self._packed = member.unused_data if ended else getattr(member, "unconsumed_tail", b"")
+        if ended:
+            self._member = None
+        return bytes(piece)

@@ -238,3 +238,24 @@ async def test_a_head_request_keeps_its_length(proxy, upstream):
 
 async def test_ollamas_own_embeddings_are_not_taken_for_openais(proxy):
     assert (await (await proxy()).post("/api/embeddings", {"prompt": "a"})).status == 200
+
+
+@pytest.mark.parametrize("always", [False, True])
+async def test_a_request_that_crosses_the_close_of_a_kept_connection_goes_once_more(
+    proxy, upstream, always
+):
+    answer, served = upstream.handler, set()
+
+    async def one_answer_a_connection(request):
+        if upstream.last.peer in served or (always and served):
+            request.transport.close()
+        served.add(upstream.last.peer)
+        return await answer(request)
+
+    upstream.handler = one_answer_a_connection
+    client = await proxy([])
+    assert [(await client.chat()).status for _ in range(2)] == [200, 502 if always else 200]
+    assert [seen.json for seen in upstream.requests] == [REQUEST] * 3
+    # This one has a new connection, so a close is the server's answer to it.
+    assert (await client.chat()).status == (502 if always else 200)
+    assert len(upstream.requests) == 4

@@ -1,10 +1,14 @@
 """HTTP to one server."""
 
 import asyncio
+import contextvars
 import functools
 import os
 import re
 import ssl
+import time
+import weakref
+from typing import Any
 
 import aiohttp
 from yarl import URL
@@ -23,6 +27,23 @@ _NEVER_SENT = (
     aiohttp.ConnectionTimeoutError,
     aiohttp.ClientHttpProxyError,
 )
+# A close that crossed our request shows within a round trip. A later one is the request's doing.
+_CROSSING_TIME = 1.0
+_reused_at = contextvars.ContextVar("reused_at", default=0.0)
+
+
+class _Pool(aiohttp.TCPConnector):
+    """Notes, for the task that asks, when it was given a connection that had served before."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._used: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*arguments, **options)
+        _reused_at.set(time.monotonic() if connection.protocol in self._used else 0.0)
+        self._used.add(connection.protocol)
+        return connection
 
 
 class Connection:
@@ -46,9 +67,7 @@ class Connection:
         if socket_path:
             connector = aiohttp.UnixConnector(socket_path, limit=0)
         else:
-            connector = aiohttp.TCPConnector(
-                limit=0, keepalive_timeout=KEEP_IDLE_CONNECTIONS, ssl=tls or True
-            )
+            connector = _Pool(limit=0, keepalive_timeout=KEEP_IDLE_CONNECTIONS, ssl=tls or True)
         self._connector = connector
         new_session = functools.partial(
             aiohttp.ClientSession,
@@ -63,6 +82,9 @@ class Connection:
         )
         self._session = new_session()
         self._socket_session = new_session(middlewares=[_refuse_redirect], connector_owner=False)
+        self._unpooled_session = new_session(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls or True)
+        )
 
     async def request(
         self,
@@ -88,15 +110,7 @@ class Connection:
                     )
                     if body.length is not None:
                         sent["Content-Length"] = str(body.length)
-                response = await self._session.request(
-                    method,
-                    url,
-                    headers=sent,
-                    data=_Bytes(body) if body and isinstance(body, bytes) else body or None,
-                    allow_redirects=False,
-                    proxy=self._proxy,
-                    timeout=timeout,
-                )
+                response = await self._send(method, url, sent, body, timeout)
         except (aiohttp.ClientError, TimeoutError) as error:
             if isinstance(body, Upload) and body.error:
                 raise body.error from None
@@ -112,6 +126,32 @@ class Connection:
             response.close()
             message = f"{self._name} used a Content-Encoding that it was not offered."
             raise Failure(message, 502, code="backend_error") from None
+
+    async def _send(
+        self,
+        method: str,
+        url: URL,
+        sent: Headers,
+        body: bytes | Upload,
+        timeout: aiohttp.ClientTimeout,
+    ) -> aiohttp.ClientResponse:
+        options: dict[str, Any] = {
+            "headers": sent,
+            "data": _Bytes(body) if body and isinstance(body, bytes) else body or None,
+            "allow_redirects": False,
+            "proxy": self._proxy,
+            "timeout": timeout,
+        }
+        _reused_at.set(0.0)
+        try:
+            # An upload can be read only once, so it cannot risk a connection that is closing.
+            if isinstance(body, bytes) or not isinstance(self._connector, _Pool):
+                return await self._session.request(method, url, **options)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
+            # llama-server closes a connection after each stream, having promised to keep it.
+            if time.monotonic() - _reused_at.get() > _CROSSING_TIME:
+                raise
+        return await self._unpooled_session.request(method, url, **options)
 
     def _heed_keep_alive(self, header: str) -> None:
         """Let go of idle connections before the time that the server announces."""
@@ -154,6 +194,7 @@ class Connection:
         for response in self.answers.lingering:
             response.close()
         await self._socket_session.close()
+        await self._unpooled_session.close()
         await self._session.close()
 
 

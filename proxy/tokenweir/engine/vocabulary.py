@@ -2,69 +2,115 @@
 
 import ctypes
 import functools
+import itertools
 import re
+from collections.abc import Iterable
 
 from llama_cpp import llama_cpp
 
+# Noncharacters, which Unicode sets aside for a program's own use. No token spans this mark.
+DEFUSED = "\ufdd0\ufdd1"
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# A noncharacter, which Unicode sets aside for a program's own use.
-_DEFUSED = "\ufdd0"
+# Of the tokens added to a vocabulary, those in brackets give a conversation its structure.
+# Gemma's HTML tags do not, and nor do the runs of blanks that others add.
+_BRACKETED = re.compile(r"[<\[\uff5c].+[>\]\uff5c]")
+_HTML = re.compile(
+    r"</?([abisu]|h[1-6]|t[dhr]|t(able|body|foot|head)|blockquote|body|caption|code|div|em"
+    r"|footer|html|iframe|img|li|span|strong|su[bp]|ul)>"
+)
 
 
 class Vocabulary:
     def __init__(self, model: llama_cpp.llama_model_p) -> None:
         vocab = llama_cpp.llama_model_get_vocab(model)
         assert vocab is not None
-        self._vocab = vocab
+        self.handle = vocab
         self.size = llama_cpp.llama_vocab_n_tokens(vocab)
+        self.piece = functools.cache(functools.partial(self._piece, special=False))
+        self.spelling = functools.cache(functools.partial(self._piece, special=True))
         every = range(self.size)
         self.end_tokens = frozenset(t for t in every if llama_cpp.llama_vocab_is_eog(vocab, t))
-        self._controls = {
-            self.text_of(token): token
-            for token in every
-            if llama_cpp.llama_vocab_is_control(vocab, token) and len(self.text_of(token)) > 1
-        }
-        longest_first = sorted(self._controls, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self.longest_token = max(len(llama_cpp.llama_vocab_get_text(vocab, t)) for t in every)
         self.bos = llama_cpp.llama_vocab_bos(vocab)
         self.eos = llama_cpp.llama_vocab_eos(vocab)
         self._adds_bos = llama_cpp.llama_vocab_get_add_bos(vocab)
-        self.piece = functools.cache(self._piece)
+        # The tokens that a grammar must name, because llguidance never takes them for text.
+        self.specials: dict[str, int] = {}
+        markers = set()
+        for token in every:
+            kind = llama_cpp.llama_vocab_get_attr(vocab, token)
+            if kind & (llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN):
+                markers.add(text := self.text_of(token))
+                if text and kind & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL:
+                    self.specials[text] = token
+            elif kind & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED:
+                text = self.text_of(token)
+                if _BRACKETED.fullmatch(text) and not _HTML.fullmatch(text):
+                    markers.add(text)
+                if text.startswith("<") and text.endswith(">"):
+                    self.specials[text] = token
+        groups = _by_initial(marker for marker in markers if len(marker) > 1)
+        starts = [f"{initial}(?={_any_of(rests)})" for initial, rests in groups.items()]
+        self._marker_start = re.compile("|".join(starts) or "(?!)")
 
     def text_of(self, token: int) -> str:
         """How a token is spelt, control tokens included."""
-        return "" if token < 0 else self._piece(token, special=True).decode(errors="replace")
+        return "" if token < 0 else self.spelling(token).decode(errors="replace")
 
-    def _piece(self, token: int, special: bool = False) -> bytes:
-        size = -llama_cpp.llama_token_to_piece(self._vocab, token, b"", 0, 0, special)
+    def _piece(self, token: int, special: bool) -> bytes:
+        size = -llama_cpp.llama_token_to_piece(self.handle, token, b"", 0, 0, special)
         buffer = ctypes.create_string_buffer(size)
-        llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, special)
+        llama_cpp.llama_token_to_piece(self.handle, token, buffer, size, 0, special)
         return buffer.raw
 
     def defuse(self, text: str) -> str:
-        """Mark the control tokens that a user typed, so that `tokenize` keeps them as text."""
-        return self._control.sub(lambda found: found[0][0] + _DEFUSED + found[0][1:], text)
+        """Mark the control tokens that a client typed, so that `tokenize` keeps them as text."""
+        return self._marker_start.sub(rf"\g<0>{DEFUSED}", text)
 
     def tokenize(self, text: str) -> list[int]:
         """The tokens of a prompt, starting with one BOS if the model wants it."""
-        if _DEFUSED in text:
-            tokens = []
-            for position, part in enumerate(self._control.split(text)):
-                if position % 2:
-                    tokens.append(self._controls[part])
-                else:
-                    tokens += self._tokenize(part.replace(_DEFUSED, ""), parse_special=False)
-        else:
-            tokens = self._tokenize(text, parse_special=True)
+        # In parts, because llama.cpp finds added tokens even when told not to parse special ones.
+        first, *others = text.split(DEFUSED)
+        tokens = self._tokenize(first)
+        for part in others:
+            tokens += self._tokenize_continuation(part)
         return [self.bos, *tokens] if self._adds_bos and tokens[:1] != [self.bos] else tokens
 
-    def _tokenize(self, text: str, parse_special: bool) -> list[int]:
-        data = _SURROGATE.sub("\ufffd", text).encode()
+    def tokenize_input(self, text: str) -> list[int]:
+        """The tokens of a text to embed, between whichever special ones the model wants."""
+        return self._tokenize(text, add_special=True, parse_special=False)
+
+    def _tokenize_continuation(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so a line break goes first to take it."""
+        lead, tokens = self._tokenize("\n"), self._tokenize("\n" + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._tokenize(text)
+
+    def _tokenize(
+        self, text: str, add_special: bool = False, parse_special: bool = True
+    ) -> list[int]:
+        data = well_formed(text).encode()
         # SentencePiece turns a space into three bytes, and may add one.
         room = 3 * len(data) + 8
         tokens = (llama_cpp.llama_token * room)()
         count = llama_cpp.llama_tokenize(
-            self._vocab, data, len(data), tokens, room, False, parse_special
+            self.handle, data, len(data), tokens, room, add_special, parse_special
         )
         return tokens[:count]
+
+
+def well_formed(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def _by_initial(words: Iterable[str]) -> dict[str, list[str]]:
+    groups = itertools.groupby(sorted(words), key=lambda word: re.escape(word[0]))
+    return {initial: [word[1:] for word in group] for initial, group in groups}
+
+
+def _any_of(words: list[str]) -> str:
+    """A pattern shaped as a trie: a flat one would try thousands of tokens at every bracket."""
+    if "" in words:
+        return ""
+    branches = [initial + _any_of(rests) for initial, rests in _by_initial(words).items()]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

@@ -1,7 +1,6 @@
 """Write the llguidance grammar of a whole reply: reasoning, calls and the answer."""
 
 import enum
-import functools
 import itertools
 import json
 import re
@@ -78,7 +77,6 @@ def _rigours(plan: Plan, specials: Mapping[str, int]) -> dict[str, _Rigour]:
     return rigours
 
 
-@functools.lru_cache(maxsize=256)  # An agent sends the same tools with every request.
 def _compile_error(lark: str) -> str:
     error = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark))
     return re.sub(r"^at \d+\(\d+\): ", "", error).partition("\n")[0][:300]
@@ -173,7 +171,11 @@ class _Writer:
         return self._json(schema, rigour)
 
     def _json(self, schema: Schema, rigour: _Rigour) -> str:
-        options = {"whitespace_pattern": _JSON_BLANKS, "lenient": rigour is not _Rigour.ALL}
+        options = {
+            "whitespace_pattern": _JSON_BLANKS,
+            "lenient": rigour is not _Rigour.ALL,
+            "json_allow_general_unicode_escapes": True,
+        }
         return self._define("%json " + json.dumps({**schema, "x-guidance": options}))
 
     def _tagged(self, tool: Tool, tags: Tags, rigour: _Rigour) -> str:

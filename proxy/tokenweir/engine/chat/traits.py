@@ -35,17 +35,21 @@ _ASSISTANT = {"role": "assistant", "content": _ANSWER}
 class Traits:
     def __init__(self, template: Template) -> None:
         self._template = template
+        self._defaults: Message = {}  # What the template demands of an assistant's message.
         # Templates get None when there are no tools, but those made for tools alone need a list.
         self._no_tools: list[dict[str, Any]] | None = None
-        if not self._render([_USER]):
+        if not self._probe([_USER]):
             self._no_tools = []
-        self._has_system = _RULE in self._render([_SYSTEM, _USER])
-        self._has_later_system = _RULE in self._render([_USER, _ASSISTANT, _SYSTEM, _USER_AGAIN])
-        self._must_alternate = _AGAIN not in self._render([_USER, _USER_AGAIN])
+        if not self._probe([_USER, _ASSISTANT, _USER_AGAIN]):
+            self._defaults = {"reasoning_content": ""}
+        self._has_system = _RULE in self._probe([_SYSTEM, _USER])
+        twice = self._probe([_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _USER_AGAIN])
+        self._has_later_system = twice.count(_RULE) >= 2
+        self._must_alternate = _AGAIN not in self._probe([_USER, _USER_AGAIN])
         self._reasoning_shape, thoughtful = adapt.REASONING_SHAPES[0], ""
         for shape in adapt.REASONING_SHAPES:
             message = shape({**_ASSISTANT, "reasoning_content": _THOUGHT})
-            text = self._render([_USER, message], add_generation_prompt=False)
+            text = self._probe([_USER, message], add_generation_prompt=False)
             # A template that expects text prints a list of parts as Python would.
             if _THOUGHT in text and "thinking'" not in text and '"thinking"' not in text:
                 self._reasoning_shape, thoughtful = shape, text
@@ -70,15 +74,25 @@ class Traits:
         if self._must_alternate:
             messages = list(adapt.alternating(messages))
         messages = [self._reasoning_shape(m) if "reasoning_content" in m else m for m in messages]
+        return self._run(messages, tools, add_generation_prompt, variables)
+
+    def _run(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        add_generation_prompt: bool,
+        variables: dict[str, Any],
+    ) -> str:
+        messages = [self._defaults | m if m["role"] == "assistant" else m for m in messages]
         shown = tools or self._no_tools
         return self._template.render(messages, shown, add_generation_prompt, variables)
 
-    def _render(
+    def _probe(
         self, messages: list[Message], has_tools: bool = False, add_generation_prompt: bool = True
     ) -> str:
-        tools = [_TOOL.listing] if has_tools else self._no_tools
+        tools = [_TOOL.listing] if has_tools else []
         try:
-            return self._template.render(messages, tools, add_generation_prompt, {})
+            return self._run(messages, tools, add_generation_prompt, {})
         except Refused:
             return ""
 
@@ -94,7 +108,7 @@ class Traits:
     def _call_format(self) -> CallFormat:
         """The format in which the reader recovers the very calls that the template wrote."""
         result = {"role": "tool", "content": _RESULT, "tool_call_id": "probe0000", "name": "probe"}
-        history = self._render([_USER, _calling(1), result], has_tools=True)
+        history = self._probe([_USER, _calling(1), result], has_tools=True)
         if _TOOL.description in history and _RESULT in history:
             for count in (2, 1):
                 reply, ending = self._reply_with_calls(count)
@@ -106,7 +120,7 @@ class Traits:
     def _reply_with_calls(self, count: int) -> tuple[str, str]:
         """What the model would write to make calls, and how the template ends an answer."""
         prompt, answered, called = (
-            self._render([_USER, *reply], True, not reply).partition(_QUESTION)[2]
+            self._probe([_USER, *reply], True, not reply).partition(_QUESTION)[2]
             for reply in ([], [_ASSISTANT], [_calling(count)])
         )
         shared = os.path.commonprefix([prompt, answered, called])  # noqa: RUF071 (not paths)

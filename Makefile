@@ -21,9 +21,10 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/dev.installed
+bench: .venv/dev.installed .tools/llama-server.installed .tools/python-server.installed
 	$(BIN)/python bench/proxy.py
 	$(BIN)/python bench/limits.py
+	$(BIN)/python bench/scheduler.py
 	$(BIN)/python bench/engine.py
 
 clean:
@@ -52,6 +53,16 @@ llama: .venv/created
 	@mkdir -p .tools
 	command -v llama-server || micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/llama" \
 		--channel conda-forge 'llama.cpp=*=cpu*'
+	@touch $@
+
+# From the engine's own llama.cpp source, for the same device, so that both run the same kernels.
+.tools/llama-server.installed: | .venv/dev.installed
+	$(BIN)/python bench/build_llama_server.py .tools/llama-server
+	@touch $@
+
+.tools/python-server.installed: | .venv/dev.installed
+	$(PIP) install --quiet --target .tools/python-server \
+		uvicorn fastapi pydantic-settings sse-starlette 'starlette-context<0.4'
 	@touch $@
 
 # Only what the frontend imports: the full list has packages that need NVIDIA's own index.

@@ -1,94 +1,110 @@
-"""Time the embedded engine, behind the default chain, beside llama-server on the same GGUF.
+"""Time the embedded engine, behind the default chain, beside other servers on the same GGUF.
 
-llama-server is taken from $LLAMA_SERVER or the PATH, and left out if there is none.
+llama-server is taken from $LLAMA_SERVER, .tools or the PATH, and runs once for each set of flags.
+llama-cpp-python's own server takes part if its libraries are in .tools/python-server.
 """
 
 import argparse
 import asyncio
 import contextlib
+import functools
 import json
+import os
 import random
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import aiohttp
 
-from servers import TOKENWEIR, find_llama_server, started
+import engine_loads
+from servers import TOKENWEIR, TOOLS, find_llama_server, started
+from tokenweir.engine.hardware import cpu_cores
 from tokenweir.engine.sources import gguf_for
 
-WORDS = ["river", "stone", "market", "engine", "winter", "garden", "letter", "bridge", "signal"]
+FLAGS = ["-np {slots}", "-np {slots} -kvu", "-np {slots} -kvu -fa off", "-np 1"]
 
 
-async def stream_once(session, url, prompt, tokens):
-    """Returns the time to the first text, and the prompt's size."""
-    body = {
-        "messages": [{"role": "user", "content": prompt}],
-        "max_tokens": tokens,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    began, first, usage = time.perf_counter(), None, {}
-    async with session.post(f"{url}/v1/chat/completions", json=body) as response:
-        response.raise_for_status()
-        async for line in response.content:
-            if first is None and b'"content":"' in line:
-                first = time.perf_counter() - began
-            if b'"usage"' in line:
-                usage = json.loads(line[6:])["usage"]
-    if usage.get("completion_tokens") != tokens:
-        raise RuntimeError(f"{url} gave {usage}, not {tokens} tokens")
-    return first, usage["prompt_tokens"]
-
-
-async def one_round(url, clients, arguments, seed):
-    # No two prompts are alike, so that neither server gains from a cache.
-    chance = random.Random(seed)
-    prompts = [" ".join(chance.choices(WORDS, k=arguments.words)) for _ in range(clients)]
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        began = time.perf_counter()
-        results = await asyncio.gather(
-            *(stream_once(session, url, prompt, arguments.tokens) for prompt in prompts)
+def start_servers(stack, arguments):
+    model, slots = gguf_for(arguments.model), max(8, *arguments.clients)
+    config = Path(stack.enter_context(tempfile.TemporaryDirectory()), "config.yaml")
+    config.write_text(json.dumps({"backends": {"local": {"model": str(model), "slots": slots}}}))
+    servers = {"tokenweir": stack.enter_context(started(*TOKENWEIR, "serve", config))}
+    print(*(line for line in servers["tokenweir"].output.splitlines() if "  backend" in line))
+    for flags in arguments.flags if (program := find_llama_server()) else ():
+        flags = flags.format(slots=slots)
+        usual = ("-m", model, "-c", 1280 * slots, "-ngl", 999, "-t", cpu_cores(), "-cram", 0)
+        command = started(program, *usual, *flags.split())
+        servers[f"llama-server {flags}"] = stack.enter_context(command)
+    if (libraries := TOOLS / "python-server").exists():
+        options = "--n_ctx 2048 --n_gpu_layers -1 --flash_attn true --logits_all false"
+        options += f" --n_threads {cpu_cores()} --n_threads_batch {cpu_cores()}"
+        options += " --interrupt_requests false --verbose false --host 127.0.0.1"
+        path = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(libraries)])
+        command = started(
+            *(sys.executable, "-m", "llama_cpp.server", "--model", model, *options.split()),
+            ready_path="/v1/models",
+            env=os.environ | {"PYTHONPATH": path},
         )
-        speed = clients * arguments.tokens / (time.perf_counter() - began)
-    return speed, *map(statistics.median, zip(*results, strict=True))
+        servers["llama-cpp-python"] = stack.enter_context(command)
+    return servers
+
+
+async def measure(load, url, seed):
+    connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=900)
+    async with aiohttp.ClientSession(connector=connector, timeout=patience) as session:
+        return await load(session, url, random.Random(seed))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="hf:HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--words", type=int, default=32, help="in each prompt")
-    parser.add_argument("--tokens", type=int, default=128, help="in each reply")
+    parser.add_argument("--words", type=int, default=16, help="in each stream's prompt")
+    parser.add_argument("--system-words", type=int, default=1000, help="in the shared prompt")
+    parser.add_argument("--flags", nargs="*", default=FLAGS, help="for llama-server")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--patience", type=float, default=30, help="seconds a load and server")
+    parser.add_argument("--only", default="", help="the loads that have this in their names")
     arguments = parser.parse_args()
-    model, slots = gguf_for(arguments.model), max(arguments.clients)
-
+    streams = functools.partial(engine_loads.streams, words=arguments.words)
+    loads = {
+        **{
+            f"{n} streams, tokens/s": functools.partial(streams, clients=n)
+            for n in arguments.clients
+        },
+        "shared prompt, s": functools.partial(
+            engine_loads.shared_prompt, words=arguments.system_words
+        ),
+        "JSON object, s": engine_loads.json_object,
+    }
     with contextlib.ExitStack() as stack:
-        config = Path(stack.enter_context(tempfile.TemporaryDirectory()), "config.yaml")
-        config.write_text(
-            json.dumps({"backends": {"local": {"model": str(model), "slots": slots}}})
-        )
-        servers = {"tokenweir": stack.enter_context(started(*TOKENWEIR, "serve", config))}
-        if llama_server := find_llama_server():
-            options = ("-m", model, "-np", slots, "-c", 16384, "-kvu", "-ngl", 999)
-            servers["llama-server"] = stack.enter_context(started(llama_server, *options))
-        print(*(line for line in servers["tokenweir"].output.splitlines() if "  backend" in line))
-        print("| clients | server | prompt tokens | output tokens/s | first token, ms |")
-        for clients in arguments.clients:
-            rounds = {name: [] for name in servers}
-            for number in range(arguments.rounds + 1):
-                for name, server in servers.items():
-                    seed = f"{clients} {number}"
-                    rounds[name].append(
-                        asyncio.run(one_round(server.url, clients, arguments, seed))
-                    )
-            for name, (_warm_up, *results) in rounds.items():
-                speed, first, prompt = map(statistics.median, zip(*results, strict=True))
-                row = f"{clients} | {name} | {prompt:.0f} | {speed:.0f} | {first * 1000:.0f}"
-                print(f"| {row} |", flush=True)
+        servers = start_servers(stack, arguments)
+        for server in servers.values():
+            asyncio.run(measure(engine_loads.warm_up, server.url, "warm"))
+        for title, load in loads.items():
+            if arguments.only in title:
+                compare(title, load, servers, arguments)
+
+
+def compare(title, load, servers, arguments):
+    """Interleaved rounds. A server that has used up its patience sits the rest out."""
+    figures, spent = {name: [] for name in servers}, dict.fromkeys(servers, 0.0)
+    for number in range(arguments.rounds):
+        for name, server in servers.items():
+            if spent[name] < arguments.patience:
+                began = time.monotonic()
+                figures[name].append(asyncio.run(measure(load, server.url, f"{title} {number}")))
+                spent[name] += time.monotonic() - began
+    ours = statistics.median(figures["tokenweir"])
+    print(title)
+    for name, each in figures.items():
+        median = statistics.median(each)
+        ahead = ours / median if "tokens/s" in title else median / ours
+        spread = f"{min(each):.4g} to {max(each):.4g} in {len(each)} rounds"
+        print(f"  {name:36} {median:8.4g}  tokenweir is {ahead:.2f}x  ({spread})", flush=True)
 
 
 if __name__ == "__main__":

@@ -98,6 +98,10 @@ def write_random_model(shape_name, path, template=None):
         matrix(f"{block}.ffn_down", width, shape.hidden)
     norm("output_norm")
     matrix("output", shape.vocabulary, width, gain=4)
+    return finish(writer, path)
+
+
+def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TOKENWEIR = [sys.executable, "-m", "tokenweir"]
+TOOLS = Path(__file__).parent.parent / ".tools"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -33,8 +34,9 @@ def free_port():
 
 
 def find_llama_server():
-    tools = Path(__file__).parent.parent / ".tools" / "llama" / "bin"
-    found = shutil.which("llama-server") or shutil.which("llama-server", path=tools)
+    """One that `make bench` built from the engine's own source comes first."""
+    folders = [TOOLS / "llama-server" / "bin", os.environ["PATH"], TOOLS / "llama" / "bin"]
+    found = shutil.which("llama-server", path=os.pathsep.join(map(str, folders)))
     return os.environ.get("LLAMA_SERVER") or found
 
 

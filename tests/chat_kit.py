@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -100,9 +99,7 @@ def vocabulary(name):
 
 @functools.cache
 def _tokenizer(words):
-    # llguidance calls a function that llama-cpp-python has renamed.
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return lltokenizer_from_vocab(words.handle)
+    return lltokenizer_from_vocab(words.handle)
 
 
 @functools.cache

@@ -95,6 +95,16 @@ def recorder(plugin):
     """)
 
 
+@pytest.fixture
+def engine(proxy, random_gguf):
+    """Start a proxy before a tiny random model, with these backend options."""
+
+    async def start(plugins=None, **options):
+        return await proxy(plugins, backends={"local": {"model": str(random_gguf), **options}})
+
+    return start
+
+
 @pytest.fixture(scope="session")
 def small_gguf():
     from tokenweir.engine.sources import gguf_for

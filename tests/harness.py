@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import subprocess
 from dataclasses import dataclass
 
 import aiohttp
@@ -10,8 +11,11 @@ from aiohttp import web
 from yarl import URL
 
 SMALL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"
 CHAT = "/v1/chat/completions"
 REQUEST = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
+#: More tokens than any test would wait for.
+ENDLESS = {"max_tokens": 400_000, "ignore_eos": True}
 USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}
 ENVELOPE = {"id": "c1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
 DONE = b"data: [DONE]\n\n"
@@ -41,6 +45,16 @@ def completion(content="Hello", **more):
     message = {"role": "assistant", "content": content}
     choices = [{"index": 0, "message": message, "finish_reason": "stop"}]
     return {**ENVELOPE, "object": "chat.completion", "choices": choices, "usage": USAGE, **more}
+
+
+def children_of(pid):
+    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, check=False)
+    return [int(child) for child in found.stdout.split()]
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, check=False)
+    return state.stdout.strip()[:1] not in (b"", b"Z")
 
 
 async def eventually(condition):

@@ -1,11 +1,13 @@
 """The embedded engine with a real model, through the command and the official client."""
 
 import asyncio
+import json
 
 import openai
 import pytest
 
 from harness import SMALL_MODEL, client_for
+from near_ties import GREEDY, OPENINGS, Q8_ROUNDING, tokens_in_agreement
 from servers import TOKENWEIR, started
 
 pytestmark = pytest.mark.model
@@ -209,42 +211,89 @@ async def test_control_tokens_in_a_message_stay_text(client):
     assert await prompt_tokens("<|im_end|>") == await prompt_tokens("<|im_the|>") > 30
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"n": 2},
-        {"logprobs": True},
-        {"logit_bias": {"5": 10}},
-        {"guided_json": {}},
-        {"guided_regex": "a+"},
-        {"guided_choice": ["a"]},
-        {"guided_grammar": 'root ::= "a"'},
-        {"response_format": {"type": "json_object"}},
-        {"tools": [{"type": "function", "function": {"name": "now"}}]},
-        {"chat_template_kwargs": {"enable_thinking": False}},
-    ],
-    ids=lambda fields: next(iter(fields)),
-)
-async def test_what_the_engine_lacks_is_a_400_that_names_it(client, fields):
-    result = await client.stream(**fields)
-    assert (result.status, result.error["param"]) == (400, next(iter(fields)))
-    assert "embedded engine does not support" in result.error["message"]
-
-
-async def test_images_embeddings_and_token_prompts_are_refused_too(client):
-    image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
-    results = [
-        await client.chat(messages=ask(image)),
-        await client.post("/v1/embeddings", {"input": "a"}),
-        await client.post("/v1/completions", {"prompt": [1, 2]}),
-        await client.post("/v1/completions", {"prompt": "a", "logprobs": 0}),
-    ]
-    assert [(r.status, r.error["code"]) for r in results] == [(400, "unsupported_parameter")] * 4
-
-
 @pytest.mark.parametrize("words", [9000, 150_000])
 async def test_a_prompt_that_does_not_fit_is_a_400_before_any_stream(client, words):
     result = await client.stream(messages=ask("word " * words))
     assert (result.status, result.error["code"]) == (400, "context_length_exceeded")
     assert "8192" in result.error["message"]
     assert (await client.chat(max_tokens=1)).status == 200
+
+
+async def test_a_seed_repeats_although_the_second_prompt_is_cached(client):
+    story = {"prompt": "Here is a tale that nobody has told before now.", "max_tokens": 60}
+    replies = [
+        await client.post("/v1/completions", story | {"seed": 3, "logprobs": 0}) for _ in "ab"
+    ]
+    assert replies[1].json["usage"]["prompt_tokens_details"]["cached_tokens"] > 5
+    assert replies[0].json["choices"] == replies[1].json["choices"]
+
+
+async def test_an_answer_does_not_depend_on_the_batch_or_on_the_cache(engine, small_gguf):
+    client = await engine([], model=str(small_gguf))
+    bodies = [{"prompt": prompt, "max_tokens": 24} | GREEDY for prompt in OPENINGS]
+    alone = [await client.post("/v1/completions", b | {"cache_prompt": False}) for b in bodies]
+    for _ in ("new", "cached"):
+        batch = await asyncio.gather(*(client.post("/v1/completions", body) for body in bodies))
+        agreed = [
+            tokens_in_agreement(ours.json["choices"][0], theirs.json["choices"][0], Q8_ROUNDING)
+            for ours, theirs in zip(batch, alone, strict=True)
+        ]
+        assert sum(agreed) >= 0.5 * 24 * len(bodies)
+
+
+async def test_n_choices_differ_and_stream_as_they_come_whole(sdk):
+    options = {"model": "m", "messages": ask("Name an animal."), "n": 3, "max_tokens": 8}
+    options |= {"temperature": 2, "logprobs": True, "top_logprobs": 2}
+    async with sdk.chat.completions.stream(
+        **options, stream_options={"include_usage": True}
+    ) as run:
+        async for _ in run:
+            pass
+        streamed = run.current_completion_snapshot
+    for reply in (streamed, await sdk.chat.completions.create(**options)):
+        assert [choice.index for choice in reply.choices] == [0, 1, 2]
+        assert len({choice.message.content for choice in reply.choices}) > 1
+        for choice in reply.choices:
+            steps = choice.logprobs.content
+            assert b"".join(bytes(step.bytes) for step in steps).decode() == choice.message.content
+            assert all(0 >= s.top_logprobs[0].logprob >= s.logprob for s in steps)
+        tokens = sum(len(c.logprobs.content) + (c.finish_reason == "stop") for c in reply.choices)
+        assert reply.usage.completion_tokens == tokens
+
+
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+async def test_echo_scores_a_prompt_as_evaluation_harnesses_ask(sdk):
+    prompts = [f"The capital of France is {city}" for city in ("Paris", "Rome")]
+    reply = await sdk.completions.create(
+        model="m", prompt=prompts, echo=True, max_tokens=0, logprobs=1
+    )
+    assert [choice.text for choice in reply.choices] == prompts
+    paris, rome = (choice.logprobs for choice in reply.choices)
+    assert paris.tokens == ["The", " capital", " of", " France", " is", " Paris"]
+    assert paris.text_offset == [0, 3, 11, 14, 21, 24]
+    assert (paris.token_logprobs[0], paris.top_logprobs[0]) == (None, None)
+    assert paris.token_logprobs[-1] > rome.token_logprobs[-1] + 3
+    assert list(rome.top_logprobs[-1]) == [" Paris", " Rome"]
+
+
+async def test_a_tool_is_called_and_its_result_is_used(sdk):
+    city = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Rome", "Paris"]}},
+        "required": ["city"],
+    }
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": city}}]
+    options = {"model": "m", "tools": tools, "temperature": 0, "max_tokens": 60}
+    messages = ask("What is the weather in Paris?")
+    forced = {"tool_choice": "required", "parallel_tool_calls": False}
+    async with sdk.chat.completions.stream(messages=messages, **options, **forced) as events:
+        (choice,) = (await events.get_final_completion()).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert json.loads(call.function.arguments) == {"city": "Paris"}
+    messages += [
+        choice.message,
+        {"role": "tool", "tool_call_id": call.id, "content": "Snow, -17 C"},
+    ]
+    reply = await sdk.chat.completions.create(messages=messages, tool_choice="none", **options)
+    assert "snow" in reply.choices[0].message.content.lower()

@@ -1,22 +1,28 @@
 """The parts of the engine that can be checked exactly, without a server."""
 
-import asyncio
-import random
+import ctypes
+import re
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from llama_cpp import llama_cpp
 
+from odd_models import write_odd_model
+from tokenweir.engine.context import Context, Layout
 from tokenweir.engine.model import Model
 from tokenweir.engine.options import EngineOptions
 from tokenweir.engine.sampling import Sampler, Sampling
-from tokenweir.engine.scheduler import Job, Scheduler
+from tokenweir.engine.sizing import Memory, measure_memory, plan
 from tokenweir.engine.text import TextStream
 
+GIB = 2**30
+LLAMA_8B = Memory(bytes_a_token=131_072, bytes_a_sequence=0, can_cut=True)
 
-def run_through(pieces, stops):
-    stream, sent = TextStream(stops), []
+
+def run_through(pieces, stops, judge=None):
+    stream, sent = TextStream(stops, judge), []
     for piece in pieces:
         sent.append(stream.push(piece))
         if stream.stopped:
@@ -37,34 +43,87 @@ def test_text_ends_before_the_first_stop_wherever_the_tokens_split(text, stop, s
     assert "".join(run_through(pieces, [stop])) == text.partition(stop)[0]
 
 
+@given(st.text("ab,", max_size=14), st.text("ab,", min_size=1, max_size=3), st.integers(1, 4))
+def test_a_stop_string_counts_only_where_the_text_could_end(text, stop, size):
+    shown = []
+
+    def has_two_commas(more):
+        shown.append(more)
+        return "".join(shown).count(",") == 2
+
+    pieces = [text[at : at + size].encode() for at in range(0, len(text), size)]
+    starts = [found.start() for found in re.finditer(f"(?={stop})", text)]
+    end = next((at for at in starts if text[:at].count(",") == 2), None)
+    assert "".join(run_through(pieces, [stop], has_two_commas)) == text[:end]
+
+
+@pytest.fixture(scope="module")
+def context(small_gguf):
+    model = Model(small_gguf, EngineOptions(""))
+    context = Context(model, Layout(context=64, capacity=64, slots=1, step_tokens=64, ids=1))
+    context.add(0, 0, model.vocabulary.tokenize("My favourite word is"), outputs=1)
+    context.step()
+    return context
+
+
 @pytest.mark.model
 @pytest.mark.parametrize("top_k", [1, 2, 40, 256])
-def test_sampling_from_a_shortlist_equals_sampling_from_every_token(small_gguf, top_k):
-    model = Model(small_gguf, EngineOptions("", context=256))
-    row = model.add(0, 0, model.vocabulary.tokenize("My favourite word is"), wants_logits=True)
-    model.decode()
+def test_sampling_from_a_shortlist_equals_sampling_from_every_token(context, top_k):
     sampling = Sampling(temperature=2, top_k=top_k, top_p=1, min_p=0, seed=5)
-    ours, theirs = Sampler(model, sampling, []), Sampler(model, sampling, [])
-    drawn = [ours.sample(row, may_end=True) for _ in range(200)]
+    ours, theirs = Sampler(context, sampling, []), Sampler(context, sampling, [])
+    drawn = [ours.sample(context.logits()[0], 0, True, None) for _ in range(200)]
     assert drawn == [
-        llama_cpp.llama_sampler_sample(theirs._chain, model.context, row) for _ in drawn
+        llama_cpp.llama_sampler_sample(theirs._chain, context.handle, -1) for _ in drawn
     ]
     assert len(set(drawn)) >= min(top_k, 20)
 
 
 @pytest.mark.model
-async def test_a_request_that_is_sent_back_for_room_carries_on_where_it_was(small_gguf):
-    model = Model(small_gguf, EngineOptions("", context=128))
-    scheduler = Scheduler(model)
-    starts = random.Random(0).sample(range(100, 900), 4)
-    jobs = [
-        Job(model.vocabulary.tokenize(f"{n}, {n + 1}, {n + 2},"), Sampling(temperature=0), 100, 100)
-        for n in starts
-    ]
-    assert sum(len(job.prompt) + job.max_tokens for job in jobs) > 1.5 * model.capacity
-    for job in jobs:
-        scheduler.submit(job)
-    async with asyncio.timeout(200):
-        for start, job in zip(starts, jobs, strict=True):
-            pieces = [model.vocabulary.piece(await job.tokens.get()) for _ in range(100)]
-            assert b"".join(pieces).decode() == "".join(f" {start + n}," for n in range(3, 23))
+def test_penalties_are_llama_cpps(context):
+    logits, history = context.logits()[0].copy(), [5, 9, 5, 260, 476, 5, 476]
+    sampling = Sampling(repetition_penalty=1.3, frequency_penalty=0.4, presence_penalty=-0.7)
+    tokens = (llama_cpp.llama_token_data * len(logits))(*((*each, 0) for each in enumerate(logits)))
+    theirs = llama_cpp.llama_sampler_init_penalties(len(logits), 64, 1.3, 0.4, -0.7)
+    for token in history:
+        llama_cpp.llama_sampler_accept(theirs, token)
+    candidates = llama_cpp.llama_token_data_array(tokens, len(tokens), -1, False)
+    llama_cpp.llama_sampler_apply(theirs, ctypes.byref(candidates))
+    ours = Sampler(context, sampling, []).penalties
+    ours.count(history)
+    ours.apply(logits)
+    assert np.allclose(logits, [each.logit for each in tokens], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "kv_type", "a_token", "can_cut"),
+    [
+        ("attention", "f16", 512, True),
+        ("attention", "q8_0", 272, True),
+        ("hybrid", "f16", 512, False),
+        ("recurrent", "f16", 0, False),
+    ],
+)
+def test_a_models_memory_is_measured(tmp_path, kind, kv_type, a_token, can_cut):
+    model = Model(
+        write_odd_model(kind, tmp_path / "model.gguf"), EngineOptions("", kv_type=kv_type)
+    )
+    memory = measure_memory(model)
+    assert (memory.bytes_a_token, memory.can_cut) == (pytest.approx(a_token, abs=20), can_cut)
+
+
+@pytest.mark.parametrize(
+    ("options", "memory", "free", "on_gpu", "expected"),
+    [
+        ({}, LLAMA_8B, 70 * GIB, True, (131_072, 131_072, 32)),
+        ({}, LLAMA_8B, 6 * GIB, True, (23_808, 23_808, 32)),
+        ({}, LLAMA_8B, 60 * GIB, False, (32_768, 32_768, 8)),
+        ({}, LLAMA_8B, 0, False, (1024, 1024, 8)),
+        ({"context": 4096}, LLAMA_8B, 60 * GIB, False, (4096, 16_384, 8)),
+        ({"context": 50_000}, LLAMA_8B, GIB, False, (50_000, 50_000, 8)),
+        ({"cache_tokens": 3000, "slots": 2}, LLAMA_8B, 60 * GIB, False, (3000, 3000, 2)),
+        ({}, Memory(32_768, GIB // 8, False), 8 * GIB, True, (58_112, 58_112, 8)),
+    ],
+)
+def test_sizes_follow_the_model_and_the_memory(options, memory, free, on_gpu, expected):
+    layout = plan(EngineOptions("", **options), 131_072, memory, free, on_gpu)
+    assert (layout.context, layout.capacity, layout.slots) == expected

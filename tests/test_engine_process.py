@@ -9,31 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import CHAT, REQUEST, client_for, eventually
+from harness import CHAT, ENDLESS, REQUEST, children_of, client_for, eventually, is_running
 from random_model import write_random_model
 from servers import TOKENWEIR, started
 from tokenweir.errors import StartupError
-
-# More tokens than any test would wait for.
-ENDLESS = {"max_tokens": 400_000, "ignore_eos": True}
-
-
-def children_of(pid):
-    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, check=False)
-    return [int(child) for child in found.stdout.split()]
-
-
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, check=False)
-    return state.stdout.strip()[:1] not in (b"", b"Z")
-
-
-@pytest.fixture
-def engine(proxy, random_gguf):
-    async def start(plugins=None, **options):
-        return await proxy(plugins, backends={"local": {"model": str(random_gguf), **options}})
-
-    return start
 
 
 @pytest.mark.parametrize("phase", ["streaming", "whole", "prompt", "queued"])
@@ -63,7 +42,7 @@ async def test_a_queue_is_served_and_does_not_block_the_listing(engine):
 
 async def test_requests_that_outgrow_the_cache_together_all_finish(engine):
     # The cache holds 512 tokens, and these need 1,800.
-    client = await engine(context=256)
+    client = await engine(context=256, cache_tokens=512)
 
     async def run(number):
         body = {"prompt": f"number {number}", "temperature": 0, "max_tokens": 220}
@@ -91,6 +70,10 @@ async def test_a_reply_ends_at_the_context_unless_more_was_demanded(engine):
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         ({"messages": None}, "messages"),
         ({"nvext": {"guided_json": {}}}, "nvext.guided_json"),
+        ({"n": 0}, "n"),
+        ({"guided_choice": "a"}, "guided_choice"),
+        ({"response_format": "json"}, "response_format"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
     ],
 )
 async def test_without_the_chain_bad_input_is_still_a_400(engine, fields, param):

@@ -12,6 +12,7 @@ from aiohttp import web
 from gguf.vocab import bytes_to_unicode
 
 from servers import TOKENWEIR, started
+from tokenweir.engine.context import Context, Layout
 from tokenweir.engine.model import Model
 from tokenweir.engine.options import EngineOptions
 from tokenweir.engine.sources import gguf_for
@@ -137,9 +138,10 @@ def load(folder):
 def test_a_converted_model_computes_what_the_checkpoint_does(tmp_path, scaling):
     weights = write_checkpoint(tmp_path / "model", rope_scaling=scaling)
     model, tokens = load(tmp_path / "model"), list(range(40, 140))
-    row = model.add(0, 0, tokens, wants_logits=True)
-    model.decode()
-    assert np.corrcoef(model.logits(row), reference_logits(weights, tokens, scaling))[0, 1] > 0.998
+    context = Context(model, Layout(context=128, capacity=128, slots=1, step_tokens=128, ids=1))
+    context.add(0, 0, tokens, outputs=1)
+    context.step()
+    assert np.corrcoef(context.logits(), reference_logits(weights, tokens, scaling))[0, 1] > 0.998
 
 
 def test_sentencepiece_merges_keep_their_order(tmp_path):

@@ -130,3 +130,10 @@ async def test_the_official_stream_helper_gets_its_choices_in_order(proxy, upstr
         ("assistant", "a"),
         ("assistant", "b"),
     ]
+
+
+async def test_the_opener_stays_before_a_first_chunk_with_logprobs(proxy, upstream):
+    scored = {"index": 0, "delta": {"content": "a"}, "logprobs": {"content": [{"token": "a"}]}}
+    upstream.streams(ROLE, frame({"choices": [scored]}), FINISH, DONE)
+    result = await (await proxy()).stream()
+    assert result.deltas == [{"role": "assistant", "content": ""}, {"content": "a"}, {}]

@@ -88,7 +88,7 @@ class _Trimmer:
         for choice in choices_of(chunk):
             index = _index_of(choice)
             if index not in self._introduced:
-                kept += self._open_choices_before(index, chunk)
+                kept += self._needed_openers(index, choice, chunk)
                 self._introduce(choice, index)
             is_idle = index in self._held or index not in self._flowing
             if is_idle and carries_output({"choices": [choice]}):
@@ -119,10 +119,13 @@ class _Trimmer:
             if len(held) < _MAX_HELD:
                 held.append(event)
 
-    def _open_choices_before(self, index: int, chunk: Any) -> list[Event]:
+    def _needed_openers(self, index: int, choice: dict[str, Any], chunk: Any) -> list[Event]:
         """openai-python's stream helper fails unless choices first appear in order."""
         present = [_index_of(choice) for choice in choices_of(chunk)]
         earlier = [n for n in self._openers if n < index and n not in present]
+        # It also counts twice the logprobs of a choice's first chunk.
+        if choice.get("logprobs") and "delta" in choice and index in self._openers:
+            earlier.append(index)
         openers = []
         for number in sorted(earlier):
             opener, _ = self._openers.pop(number)

@@ -1,6 +1,7 @@
 """The configuration file: its keys, their defaults, and the checks between them."""
 
 import json
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -98,6 +99,7 @@ class Config:
     passthrough: list[str]
     timeouts: Timeouts
     max_body: int
+    max_loaded_models: int | None
 
     @property
     def chains(self) -> list[Chain]:
@@ -128,10 +130,13 @@ class _FileKeys:
     passthrough: list[str] = field(default_factory=list)
     timeouts: Timeouts = field(default_factory=Timeouts)
     max_body_mib: float = 64
+    max_loaded_models: int | None = None
 
     def __post_init__(self) -> None:
         if self.max_body_mib <= 0:
             raise ValueError("max_body_mib: must be more than 0")
+        if self.max_loaded_models is not None and self.max_loaded_models < 1:
+            raise ValueError("max_loaded_models: must be at least 1")
         for pattern in self.passthrough:
             if not pattern.startswith(("/", "*")):
                 raise ValueError(f"passthrough: {pattern!r} is not a path; write /{pattern}")
@@ -168,11 +173,31 @@ def _config(root: Setting, upstream: str | None, model: str | None) -> Config:
     if not keys.backends:
         raise root.error("no backends; add `backends: {NAME: {url: URL}}` or `{model: MODEL}`")
     backends = {name: _backend(setting) for name, setting in keys.backends.items()}
+    _settle_preloading(root, backends, keys.max_loaded_models)
     entries = [Setting.parse(b"defaults")] if keys.plugins is None else keys.plugins
     chain = Chain(load_plugins(entries))
     routes = [_route(setting, list(backends), chain) for setting in keys.routes]
-    max_body = int(keys.max_body_mib * 2**20)
-    return Config(keys.listen, backends, routes, chain, keys.passthrough, keys.timeouts, max_body)
+    return Config(
+        keys.listen,
+        backends,
+        routes,
+        chain,
+        keys.passthrough,
+        keys.timeouts,
+        max_body=int(keys.max_body_mib * 2**20),
+        max_loaded_models=keys.max_loaded_models,
+    )
+
+
+def _settle_preloading(
+    root: Setting, backends: dict[str, UpstreamOptions | EngineOptions], most: int | None
+) -> None:
+    engines = [options for options in backends.values() if isinstance(options, EngineOptions)]
+    if len(engines) == 1 and engines[0].preload is None:
+        engines[0].preload = True
+    if most and (preloaded := sum(bool(options.preload) for options in engines)) > most:
+        problem = f"is {most}, but {preloaded} models have preload: true"
+        raise root.members()["max_loaded_models"][1].error(problem)
 
 
 def _backend(setting: Setting) -> UpstreamOptions | EngineOptions:
@@ -195,6 +220,8 @@ def _backend(setting: Setting) -> UpstreamOptions | EngineOptions:
         check_can_run(options.model)
     except ValueError as error:
         raise members["model"][1].error(str(error)) from None
+    if options.chat_template and not os.path.isfile(options.chat_template):
+        raise members["chat_template"][1].error("must be the path of a file with a Jinja template")
     return options
 
 

@@ -1,4 +1,4 @@
-"""Run a coroutine on the fastest event loop there is."""
+"""The fastest event loop there is."""
 
 import asyncio
 import sys
@@ -6,10 +6,14 @@ from collections.abc import Coroutine
 from typing import Any
 
 
-def run(main: Coroutine[Any, Any, None]) -> None:
+def new() -> asyncio.AbstractEventLoop:
     if sys.platform == "win32":
-        asyncio.run(main)
-    else:
-        import uvloop
+        return asyncio.new_event_loop()
+    import uvloop
 
-        uvloop.run(main)
+    return uvloop.new_event_loop()
+
+
+def run(main: Coroutine[Any, Any, None]) -> None:
+    with asyncio.Runner(loop_factory=new) as runner:
+        runner.run(main)

@@ -119,6 +119,9 @@ class Metrics:
             buckets=_SECONDS,
         )
         self._input = series(Counter, "input_tokens_total", "Prompt tokens.", *served)
+        self._cached = series(
+            Counter, "cached_tokens_total", "Prompt tokens not computed.", *served
+        )
         self._output = series(Counter, "output_tokens_total", "Generated tokens.", *served)
         self._blank = series(Counter, "blank_replies_total", "Replies with no output.", *served)
         self.rejections = series(Counter, "rejections_total", "Refusals by plugins.", "plugin")
@@ -147,6 +150,8 @@ class Metrics:
             self._ttft.labels(*served).observe(stats.ttft)
         if stats.input_tokens:
             self._input.labels(*served).inc(stats.input_tokens)
+        if stats.cached_tokens:
+            self._cached.labels(*served).inc(stats.cached_tokens)
         if stats.output_tokens:
             self._output.labels(*served).inc(stats.output_tokens)
         if blank:

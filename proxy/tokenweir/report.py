@@ -24,7 +24,8 @@ def describe_config(config: Config, devices: dict[str, str | None] | None = None
             what = ", ".join(address.url for address in options.addresses)
             what += f" (dialect {options.dialect}{', key held' if options.api_key else ''})"
         else:
-            what = f"{options.model} ({(devices or {}).get(name) or 'embedded'})"
+            unloaded = "embedded" if options.preload else "embedded, loads on first use"
+            what = f"{options.model} ({(devices or {}).get(name) or unloaded})"
         lines.append(f"  backend {name}: {what}")
     lines.append(f"  chain: {config.chain}")
     for route in config.routes:

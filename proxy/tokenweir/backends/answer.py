@@ -4,6 +4,7 @@ import abc
 import asyncio
 import math
 import weakref
+from collections.abc import Callable
 
 import aiohttp
 
@@ -21,6 +22,12 @@ class Ledger:
         self.open = 0
         #: Closed by us, and waiting a moment for their last bytes.
         self.lingering: weakref.WeakSet[aiohttp.ClientResponse] = weakref.WeakSet()
+        self.on_close: Callable[[], None] | None = None
+
+    def note_closed(self) -> None:
+        self.open -= 1
+        if self.on_close is not None:
+            self.on_close()
 
 
 class Answer(abc.ABC):
@@ -159,7 +166,7 @@ class LiveAnswer(Answer):
         ledger, self._ledger = self._ledger, None
         if ledger is None:
             return
-        ledger.open -= 1
+        ledger.note_closed()
         if self._watchdog is not None:
             self._watchdog.cancel()
         if self._content.is_eof():
@@ -187,6 +194,6 @@ class SocketAnswer(StoredAnswer):
 
     def close(self) -> None:
         if self._ledger is not None:
-            self._ledger.open -= 1
+            self._ledger.note_closed()
             self._ledger = None
             self._handshake.close()

@@ -6,8 +6,9 @@ from typing import Any
 from tokenweir.backends.connection import Connection
 from tokenweir.backends.dialects import models_in
 from tokenweir.backends.replica import Replica
+from tokenweir.backends.residency import Residency
 from tokenweir.backends.supervisor import Engine
-from tokenweir.config import Config, UpstreamOptions
+from tokenweir.config import Config
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import Failure
 from tokenweir.headers import Headers
@@ -15,11 +16,12 @@ from tokenweir.reply import Reply
 
 
 class Pool:
-    def __init__(self, name: str, options: UpstreamOptions | EngineOptions, config: Config) -> None:
+    def __init__(self, name: str, config: Config, residency: Residency) -> None:
+        options = config.backends[name]
         self.name = name
         self.replicas: list[Replica]
         if isinstance(options, EngineOptions):
-            self.replicas = [Engine(name, options, config)]
+            self.replicas = [Engine(name, options, config, residency)]
             self.declared_models = [options.model_id]
         else:
             self.replicas = []
@@ -42,7 +44,7 @@ class Pool:
     @property
     def device(self) -> str | None:
         engine = self.replicas[0]
-        return engine.device if isinstance(engine, Engine) else None
+        return engine.process.device if isinstance(engine, Engine) else None
 
     def serves(self, model: str) -> bool:
         return model in self.declared_models or model in self.listed_models

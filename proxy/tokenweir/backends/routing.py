@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from tokenweir.backends.pool import Pool
 from tokenweir.backends.replica import Replica
+from tokenweir.backends.residency import Residency
 from tokenweir.config import Config, Destination, Route
 from tokenweir.errors import Reject, StartupError
 from tokenweir.exchange import Exchange
@@ -17,9 +18,8 @@ _MODELS_IN_MESSAGE = 30
 
 class Router:
     def __init__(self, config: Config) -> None:
-        self.pools = {
-            name: Pool(name, options, config) for name, options in config.backends.items()
-        }
+        residency = Residency(config.max_loaded_models)
+        self.pools = {name: Pool(name, config, residency) for name in config.backends}
         self.routes = config.routes
         self._direct = {name: Route([], [Destination(name)], config.chain) for name in self.pools}
         self._sole = next(iter(self._direct.values())) if len(self.pools) == 1 else None
@@ -115,7 +115,6 @@ class Router:
                 )
 
     async def start(self) -> None:
-        # One after another, so that progress bars and claims on GPU memory do not collide.
         for replica in self.replicas:
             await replica.start()
 

@@ -1,57 +1,62 @@
-"""The embedded engine as a replica: a child process on a private socket, restarted if it dies."""
+"""The embedded engine as a replica: loaded when it is wanted, and unloaded when it is not."""
 
 import asyncio
-import contextlib
-import dataclasses
-import json
-import logging
+import math
 import os
-import sys
 import tempfile
 import time
-from asyncio.subprocess import PIPE, Process
 
+from tokenweir import jsonio
 from tokenweir.backends.address import Address
-from tokenweir.backends.answer import Answer
+from tokenweir.backends.answer import Answer, StoredAnswer
 from tokenweir.backends.connection import Connection
+from tokenweir.backends.engine_process import EngineProcess
 from tokenweir.backends.replica import Replica
+from tokenweir.backends.residency import Residency
 from tokenweir.config import Config
-from tokenweir.engine.options import EngineOptions
-from tokenweir.errors import StartupError, Unreachable
+from tokenweir.engine.options import ENDPOINTS, EngineOptions
+from tokenweir.errors import Reject, StartupError, Unreachable
 from tokenweir.headers import Headers
 from tokenweir.upload import Upload
 
-log = logging.getLogger("tokenweir")
-_WAIT_FOR_ENGINE = 30.0
-_MAX_BACKOFF = 30.0
-_STABLE_AFTER = 60.0
+# A dead engine's socket refuses connections a moment before we hear of the death.
+_NOTICE_DEATH = 0.1
 
 
 class Engine(Replica):
-    def __init__(self, name: str, options: EngineOptions, config: Config) -> None:
+    def __init__(
+        self, name: str, options: EngineOptions, config: Config, residency: Residency
+    ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="tokenweir-")
-        self._socket_path = os.path.join(self._folder.name, "engine")
-        connection = Connection(name, config, socket_path=self._socket_path)
+        socket_path = os.path.join(self._folder.name, "engine")
+        connection = Connection(name, config, socket_path=socket_path)
+        connection.answers.on_close = self._leave
         super().__init__(name, Address.parse("http://engine"), connection, dialect="tokenweir")
         self.url = None
-        #: Where and how the model runs, in words.
-        self.device: str | None = None
+        self.process = EngineProcess(name, options, socket_path, residency)
         self._options = options
-        self._process: Process | None = None
-        self._ready = asyncio.Event()
-        self._supervising: asyncio.Task[None] | None = None
+        self._residency = residency
+        self._patience = config.timeouts.first_byte
+        self._created = int(time.time())
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._is_starting = bool(options.preload)
 
     async def start(self) -> None:
-        log.info("Backend %s is loading %s", self.backend_name, self._options.model)
-        try:
-            process = await self._launch()
-        finally:
-            # If it failed, the requests that wait for it must not hold up the exit.
-            self._ready.set()
-        self._supervising = asyncio.create_task(self._supervise(process))
+        if not self._options.preload:
+            return
+        await self._residency.enter(self.process)
+        await self.process.settled()
+        if self.process.problem:
+            raise StartupError(f"backend {self.backend_name}: {self.process.problem}")
+        self._is_starting = False
+        self._leave()
 
     async def is_ready(self) -> bool:
-        return self._ready.is_set() and self.device is not None
+        """A model that is merely not loaded is ready to be."""
+        is_expected = self._options.preload and self._residency.holds(self.process)
+        if self._is_starting or is_expected:
+            return self.process.is_serving
+        return not self.process.seconds_to_retry
 
     async def _request(
         self,
@@ -62,62 +67,77 @@ class Engine(Replica):
         body: bytes | Upload,
         patience: float | None = None,
     ) -> Answer:
-        if not self._ready.is_set():
+        if method != "POST" or path not in ENDPOINTS:
+            return self._answer_unloaded(method, path)
+        try:
+            async with asyncio.timeout(self._patience):
+                await self._enter()
+        except TimeoutError:
+            message = f"Backend {self.backend_name} is still waiting to load its model."
+            raise Unreachable(message, 503, code="model_loading") from None
+        try:
             try:
-                await asyncio.wait_for(self._ready.wait(), _WAIT_FOR_ENGINE)
-            except TimeoutError:
-                message = f"Backend {self.backend_name} is still loading its model."
-                retry = {"Retry-After": "5"}
-                raise Unreachable(message, 503, code="model_loading", headers=retry) from None
-        return await super()._request(method, path, query, sent, body, patience)
+                return await super()._request(method, path, query, sent, body, patience)
+            except Unreachable:
+                await asyncio.sleep(_NOTICE_DEATH)
+                await self._wait_until_serving()
+                return await super()._request(method, path, query, sent, body, patience)
+        except BaseException:
+            self._leave()
+            raise
 
-    async def _launch(self) -> Process:
-        options = json.dumps(dataclasses.asdict(self._options))
-        # The engine exits when its stdin closes, so it cannot outlive us. Its own session keeps
-        # Ctrl-C from reaching it while requests drain.
-        self._process = process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "tokenweir.engine", self._socket_path, options),
-            stdin=PIPE,
-            stdout=PIPE,
-            start_new_session=True,
-        )
-        assert process.stdout is not None
-        report = json.loads(await process.stdout.readline() or "{}")
-        if "device" not in report:
-            ending = _ending(await process.wait())
-            problem = report.get("error") or f"the engine {ending} while loading the model"
-            raise StartupError(f"backend {self.backend_name}: {problem}")
-        self.device = report["device"]
-        self._ready.set()
-        return process
+    async def _enter(self) -> None:
+        # First, so that a model that cannot load does not push out one that can.
+        if self.process.seconds_to_retry:
+            raise self._load_failure()
+        await self._residency.enter(self.process)
+        try:
+            await self._wait_until_serving()
+        except BaseException:
+            self._leave()
+            raise
 
-    async def _supervise(self, process: Process) -> None:
-        backoff = 0.0
-        while True:
-            started = time.monotonic()
-            ending = _ending(await process.wait())
-            self._ready.clear()
-            if time.monotonic() - started > _STABLE_AFTER:
-                backoff = 0.0
-            log.error("The engine of backend %s %s; restarting it", self.backend_name, ending)
-            while not self._ready.is_set():
-                await asyncio.sleep(backoff)
-                backoff = min(max(2 * backoff, 0.5), _MAX_BACKOFF)
-                try:
-                    process = await self._launch()
-                except (StartupError, OSError) as error:
-                    log.error("%s; trying again in %g s", error, backoff)
+    async def _wait_until_serving(self) -> None:
+        await self.process.settled()
+        if self.process.problem:
+            raise self._load_failure()
+
+    def _load_failure(self) -> Unreachable:
+        message = f"Backend {self.backend_name} could not load its model: {self.process.problem}"
+        retry = {"Retry-After": str(math.ceil(self.process.seconds_to_retry))}
+        return Unreachable(message, 503, code="model_load_failed", headers=retry)
+
+    def _leave(self) -> None:
+        residency, process = self._residency, self.process
+        residency.leave(process)
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+        if process.problem and not self._options.preload:
+            residency.unload_if_unused(process)
+        elif idle := self._options.idle_unload:
+            loop = asyncio.get_running_loop()
+            self._idle_timer = loop.call_later(idle, residency.unload_if_unused, process)
+
+    def _answer_unloaded(self, method: str, path: str) -> Answer:
+        """What needs no model must neither load one nor keep one loaded."""
+        status, json = 200, {"object": "list", "data": [self._listing()]}
+        if (method, path) != ("GET", "/v1/models"):
+            served = ", ".join(each for each in ENDPOINTS if each.startswith("/v1/"))
+            message = f"The embedded engine has no {method} {path[:200]}; it answers POST {served}."
+            status, json = 404, Reject(message, 404, code="unknown_url").json
+            if path in ("/v1/responses", "/v1/messages"):
+                status, json = 400, Reject(message, 400, "model", "unsupported_parameter").json
+        headers = Headers({"Content-Type": "application/json"})
+        return StoredAnswer(status, headers, jsonio.dumps(json))
+
+    def _listing(self) -> dict[str, object]:
+        context = {"max_model_len": self.process.context} if self.process.context else {}
+        named = {"id": self._options.model_id, "object": "model", "created": self._created}
+        return {**named, "owned_by": "tokenweir", **context}
 
     async def close(self) -> None:
-        if self._supervising is not None:
-            self._supervising.cancel()
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+        await self.process.close()
         await super().close()
-        if self._process is not None:
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
-            await self._process.wait()
         self._folder.cleanup()
-
-
-def _ending(status: int) -> str:
-    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

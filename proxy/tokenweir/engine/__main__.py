@@ -1,11 +1,12 @@
 """The engine's process: `python -m tokenweir.engine SOCKET OPTIONS`.
 
-It writes one line of JSON to stdout, with `device` once it is serving or with `error`, and lives
-until its stdin closes.
+It writes one line of JSON to stdout, with `device` and `context` once it is serving or with
+`error`, and lives until its stdin closes.
 """
 
 import asyncio
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -13,6 +14,8 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
 
 from tokenweir import eventloop
 from tokenweir.engine.options import EngineOptions
@@ -23,11 +26,17 @@ def _exit_with_parent(socket_path: str) -> None:
     os.read(0, 1)
     with contextlib.suppress(OSError):
         os.unlink(socket_path)
+    with contextlib.suppress(OSError):
         os.rmdir(os.path.dirname(socket_path))
     os._exit(0)
 
 
-async def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]) -> None:
+def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]) -> NoReturn:
+    """The main thread computes, and no other does.
+
+    Each thread that computes gets an OpenMP team of its own, and with more team members than
+    cores they all sleep at every barrier instead of spinning.
+    """
     from tokenweir.engine.sources import gguf_for
 
     path = gguf_for(options.model)
@@ -36,15 +45,27 @@ async def _serve(socket_path: str, options: EngineOptions, report: Callable[...,
     except (ImportError, OSError, RuntimeError) as error:
         raise StartupError(f"llama-cpp-python does not load; build it anew: {error}") from None
     from tokenweir.engine.api import Api
+    from tokenweir.engine.embedder import Embedder
+    from tokenweir.engine.generator import Generator
 
+    loop = eventloop.new()
     model = Model(path, options)
-    await Api(model, options.model_id).listen(socket_path)
-    report(device=model.description)
-    await asyncio.Event().wait()
+    service = (Embedder if model.embeds else Generator)(model, loop)
+    threading.Thread(target=loop.run_forever, name="http", daemon=True).start()
+    asyncio.run_coroutine_threadsafe(Api(service).listen(socket_path), loop).result()
+    gc.freeze()
+    report(device=f"on {model.device}; {service.description}", context=service.layout.context)
+    try:
+        service.run()
+    except BaseException:
+        # The context's state is unknown now. The proxy reports the cut and starts a new engine.
+        logging.getLogger("tokenweir").exception("The engine failed")
+        os._exit(1)
 
 
 def main() -> None:
     socket_path, options = sys.argv[1], EngineOptions(**json.loads(sys.argv[2]))
+    options.chat_template = options.chat_template and Path(options.chat_template)
     threading.Thread(target=_exit_with_parent, args=(socket_path,), daemon=True).start()
     # A service manager signals every process at once, and the proxy may still be draining.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -54,14 +75,14 @@ def main() -> None:
     # Libraries print too, so the report gets a copy of stdout and they get stderr.
     to_proxy = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    # The generating thread takes the GIL back after each native call; do not keep it waiting.
+    # The computing thread takes the GIL back after each step; do not keep it waiting.
     sys.setswitchinterval(0.0005)
 
-    def report(**fields: str) -> None:
+    def report(**fields: object) -> None:
         print(json.dumps(fields), file=to_proxy, flush=True)
 
     try:
-        eventloop.run(_serve(socket_path, options, report))
+        _serve(socket_path, options, report)
     except (StartupError, OSError) as error:
         report(error=str(error))
         os._exit(1)

@@ -1,77 +1,149 @@
-"""One request's generation: its prompt, its limits, and its text as the tokens come."""
+"""One request's generation: a job for each choice of each prompt, and what comes of them."""
 
+import asyncio
 import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from tokenweir.engine.model import Model
+from tokenweir.engine.chat import Turn
+from tokenweir.engine.choice import Choice, Part, echo_scores
+from tokenweir.engine.context import Layout
+from tokenweir.engine.guide import Guide
+from tokenweir.engine.job import Job, Progress
+from tokenweir.engine.prompts import Prompt
 from tokenweir.engine.request import Request
 from tokenweir.engine.sampling import Sampling
-from tokenweir.engine.scheduler import Job
 from tokenweir.engine.text import TextStream
-from tokenweir.errors import Reject
+from tokenweir.engine.vocabulary import Vocabulary
+from tokenweir.errors import Failure
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request that has been checked and can no longer be refused."""
+
+    request: Request
+    prompts: list[Prompt]
+    sampling: Sampling
+    guide: Guide | None
+    #: On chat.
+    turn: Turn | None
 
 
 class Generation:
-    def __init__(self, model: Model, request: Request, prompt: str, defaults: Sampling) -> None:
-        self._vocabulary = model.vocabulary
-        self._min_tokens = request.min_tokens or 0
-        self._text = TextStream(request.stops)
-        tokens = _tokenize(model, request, prompt)
-        room = model.context_length - len(tokens)
-        limit = room if request.limit is None else min(request.limit, room)
-        least = limit if request.ignore_eos else self._min_tokens
-        self.job = Job(tokens, _sampling(request, defaults), limit, least)
-        self.generated = 0
-        self.finish_reason: str | None = None if limit else "length"
+    def __init__(
+        self, order: Order, vocabulary: Vocabulary, layout: Layout, submit: Callable[[Job], None]
+    ) -> None:
+        self._order = order
+        self._vocabulary = vocabulary
+        self._context = layout.context
+        self._submit = submit
+        request = order.request
+        self._n = request.n or 1
+        self._salt = object() if request.cache_prompt is False else request.cache_salt
+        self._inbox: asyncio.Queue[tuple[int, Progress]] = asyncio.Queue()
+        self._under_way: dict[int, tuple[Choice, Job]] = {}
+        self._unheard: set[int] = set()
+        self._prompt_tokens = sum(len(prompt.tokens) for prompt in order.prompts)
+        self._completion_tokens = self._cached_tokens = 0
+        self._unstarted: Iterator[int] = iter(range(len(order.prompts) * self._n))
+        # The others join the queue as these end, so that a huge request shuts no one out.
+        self._start(layout.slots)
 
-    async def next_text(self) -> str:
-        """The text that the next token adds, which may be none."""
-        token = await self.job.tokens.get()
-        self.generated += 1
-        if token in self._vocabulary.end_tokens:
-            self.finish_reason = "stop"
-            return self._text.finish()
-        may_stop = self.generated > self._min_tokens
-        text = self._text.push(self._vocabulary.piece(token), may_stop)
-        if self._text.stopped:
-            self.finish_reason = "stop"
-            self.job.abandoned = True
-        elif self.generated >= self.job.max_tokens:
-            self.finish_reason = "length"
-            text += self._text.finish()
-        return text
+    @property
+    def is_finished(self) -> bool:
+        return not self._under_way
+
+    @property
+    def has_more_ready(self) -> bool:
+        return not self._inbox.empty()
 
     @property
     def usage(self) -> dict[str, Any]:
-        prompt = len(self.job.prompt)
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": self.generated,
-            "total_tokens": prompt + self.generated,
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
+    async def next_part(self) -> Part:
+        index, progress = await self._inbox.get()
+        while index not in self._under_way:  # It ran on past a stop string.
+            index, progress = await self._inbox.get()
+        if progress.error:
+            raise Failure(progress.error, 422, code="constraint_failed")
+        choice, job = self._under_way[index]
+        counted = choice.generated
+        part = choice.take(job, progress)
+        self._completion_tokens += choice.generated - counted
+        if index in self._unheard:
+            self._unheard.remove(index)
+            part = self._open(part, job)
+        if part.finish_reason:
+            job.abandoned = True
+            del self._under_way[index]
+            self._start(1)
+        return part
 
-def _tokenize(model: Model, request: Request, prompt: str) -> list[int]:
-    """The prompt's tokens, if they leave room for the least that the request demands."""
-    param = "messages" if request.messages else "prompt"
-    demanded = max(1, request.min_tokens or 0, (request.ignore_eos and request.limit) or 0)
-    context = model.context_length
-    if request.limit is not None and (request.min_tokens or 0) > request.limit:
-        raise Reject("min_tokens must not be above max_tokens", param="min_tokens")
-    if len(prompt) > context * model.vocabulary.longest_token:
-        problem = f"the prompt has {len(prompt)} characters"
-    else:
-        tokens = model.vocabulary.tokenize(prompt)
-        if not tokens:
-            raise Reject(f"{param} must not be empty", param=param)
-        if len(tokens) + demanded <= context:
-            return tokens
-        problem = f"the prompt has {len(tokens)} and the reply needs at least {demanded}"
-    message = f"This model's maximum context length is {context} tokens, but {problem}."
-    raise Reject(message, param=param, code="context_length_exceeded")
+    def abandon(self) -> None:
+        for _, job in self._under_way.values():
+            job.abandoned = True
 
+    def _open(self, part: Part, job: Job) -> Part:
+        """What comes with a choice's first part."""
+        number, among_n = divmod(part.choice, self._n)
+        if not among_n:
+            self._cached_tokens += job.cached_tokens or 0
+        if not self._order.request.echo:
+            return part
+        deltas = [{"content": self._text_of(self._order.prompts[number])}, *part.deltas]
+        scored = echo_scores(self._vocabulary, job) if job.scores_prompt else []
+        return part._replace(deltas=deltas, scored=[*scored, *part.scored])
 
-def _sampling(request: Request, defaults: Sampling) -> Sampling:
-    given = {field.name: getattr(request, field.name) for field in dataclasses.fields(Sampling)}
-    given["repetition_penalty"] = request.repetition_penalty or request.repeat_penalty
-    return dataclasses.replace(defaults, **{k: v for k, v in given.items() if v is not None})
+    def _text_of(self, prompt: Prompt) -> str:
+        if prompt.text is not None:
+            return prompt.text
+        tokens = prompt.tokens[prompt.tokens[0] == self._vocabulary.bos :]
+        return b"".join(map(self._vocabulary.spelling, tokens)).decode(errors="replace")
+
+    def _start(self, count: int) -> None:
+        order, request = self._order, self._order.request
+        for index in itertools.islice(self._unstarted, count):
+            prompt = order.prompts[index // self._n]
+            job = self._job(index, prompt)
+            # A stop string must not leave an answer that breaks its constraint.
+            judge = order.guide.copy().could_end_after if order.guide and request.stops else None
+            offset = 0 if job.alternatives is None else len(self._text_of(prompt))
+            text = TextStream(request.stops, judge)
+            self._under_way[index] = Choice(index, self._vocabulary, text, order.turn, offset), job
+            self._unheard.add(index)
+            if job.max_tokens or job.scores_prompt:
+                self._submit(job)
+            else:
+                job.report(Progress((), finish_reason="length"))
+
+    def _job(self, index: int, prompt: Prompt) -> Job:
+        order, request, sampling = self._order, self._order.request, self._order.sampling
+        room = self._context - len(prompt.tokens)
+        limit = room if request.limit is None else min(request.limit, room)
+        if sampling.seed != -1:
+            sampling = dataclasses.replace(sampling, seed=sampling.seed % 2**64 + index % self._n)
+        return Job(
+            prompt.tokens,
+            sampling,
+            limit,
+            functools.partial(self._hear, index),
+            min_tokens=request.min_tokens or 0,
+            ignore_eos=bool(request.ignore_eos),
+            guide=order.guide and order.guide.copy(),
+            alternatives=request.alternatives,
+            scores_prompt=bool(request.echo) and request.alternatives is not None,
+            salt=self._salt,
+        )
+
+    def _hear(self, index: int, progress: Progress) -> None:
+        self._inbox.put_nowait((index, progress))

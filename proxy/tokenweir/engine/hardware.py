@@ -1,34 +1,47 @@
 """What this machine, and this build of llama.cpp, can compute on."""
 
-import ctypes
 import math
 import os
+import re
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from llama_cpp import llama_cpp
+from tokenweir.engine.native import bind
 
 _GPU_DEVICE_TYPES = (1, 2)  # Discrete and integrated, in ggml_backend_dev_type.
 
-
-def gpus() -> list[str]:
-    """Each GPU that this build can use, as in 'CUDA0 NVIDIA L4'."""
-    count = _ggml("dev_count", ctypes.c_size_t)
-    device_at = _ggml("dev_get", ctypes.c_void_p, ctypes.c_size_t)
-    kind = _ggml("dev_type", ctypes.c_int, ctypes.c_void_p)
-    name = _ggml("dev_name", ctypes.c_char_p, ctypes.c_void_p)
-    description = _ggml("dev_description", ctypes.c_char_p, ctypes.c_void_p)
-    devices = [device_at(index) for index in range(count())]
-    return [
-        f"{name(device).decode()} {description(device).decode()}"
-        for device in devices
-        if kind(device) in _GPU_DEVICE_TYPES
-    ]
+# llama-cpp-python binds none of ggml.
+_device_count = bind("ggml_backend_dev_count", c_size_t)
+_device_at = bind("ggml_backend_dev_get", c_void_p, c_size_t)
+_device_type = bind("ggml_backend_dev_type", c_int, c_void_p)
+_device_name = bind("ggml_backend_dev_name", c_char_p, c_void_p)
+_device_description = bind("ggml_backend_dev_description", c_char_p, c_void_p)
+_device_memory = bind("ggml_backend_dev_memory", None, c_void_p, *[POINTER(c_size_t)] * 2)
 
 
-def _ggml(name: str, returns: Any, *arguments: Any) -> Any:
-    # llama-cpp-python binds none of ggml. Going through libllama finds the copy that it uses.
-    return ctypes.CFUNCTYPE(returns, *arguments)((f"ggml_backend_{name}", llama_cpp._lib))
+@dataclass(frozen=True)
+class Gpu:
+    handle: int
+
+    def __str__(self) -> str:
+        """As in 'CUDA0 NVIDIA L4'."""
+        return f"{_device_name(self.handle).decode()} {_device_description(self.handle).decode()}"
+
+    @property
+    def free_memory(self) -> int:
+        free, total = c_size_t(), c_size_t()
+        _device_memory(self.handle, free, total)
+        return free.value
+
+
+def gpus() -> list[Gpu]:
+    """The GPUs that this build can use; integrated ones only for want of others."""
+    devices = [_device_at(index) for index in range(_device_count())]
+    discrete, integrated = (
+        [Gpu(each) for each in devices if _device_type(each) == kind] for kind in _GPU_DEVICE_TYPES
+    )
+    return discrete or integrated
 
 
 def cpu_cores() -> int:
@@ -42,6 +55,16 @@ def cpu_cores() -> int:
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     allowed = math.ceil(int(quota) / int(period)) if quota.isdigit() else len(cores)
     return min(len(cores), allowed)
+
+
+def free_memory() -> int:
+    """Bytes of RAM to be had without swapping. Mapped files, such as weights, count as free."""
+    available = re.search(r"MemAvailable: +(\d+) kB", _read("/proc/meminfo"))
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = int(available[1]) * 1024 if available else installed // 2
+    limit = _read("/sys/fs/cgroup/memory.max")
+    taken = re.search(r"^anon (\d+)", _read("/sys/fs/cgroup/memory.stat"), re.M)
+    return min(free, int(limit) - int(taken[1])) if limit.isdigit() and taken else free
 
 
 def _read(path: str) -> str:

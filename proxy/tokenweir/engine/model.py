@@ -1,155 +1,115 @@
-"""A loaded model and its llama.cpp context."""
+"""A model's weights, on the devices that the options choose, and what its GGUF says about it."""
 
-import collections
 import ctypes
-import logging
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from llama_cpp import llama_cpp
-from numpy.typing import NDArray
 
-from tokenweir.engine import hardware
+from tokenweir.engine import hardware, native
 from tokenweir.engine.options import EngineOptions
 from tokenweir.engine.vocabulary import Vocabulary
 from tokenweir.errors import StartupError
 
-log = logging.getLogger("tokenweir")
-_DEFAULT_CONTEXT = 8192
-_LOG_LEVEL_ERROR = 4
-_recent_errors: collections.deque[str] = collections.deque(maxlen=8)
-
-
-@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _keep_errors(level: int, text: bytes, _: object) -> None:
-    if level == _LOG_LEVEL_ERROR:
-        _recent_errors.append(text.decode(errors="replace").strip())
-
-
-def _reason() -> str:
-    """Why llama.cpp just failed. Its first error is the cause, and the others follow from it."""
-    reason = _recent_errors[0] if _recent_errors else "llama.cpp gave no reason"
-    _recent_errors.clear()
-    return reason
-
 
 class Model:
-    """Once loaded, one thread alone may use the context."""
-
     def __init__(self, path: Path, options: EngineOptions) -> None:
-        llama_cpp.llama_log_set(_keep_errors, ctypes.c_void_p())
-        llama_cpp.llama_backend_init()
-        gpus = hardware.gpus() if options.gpu_layers != 0 else []
-        if not gpus and options.gpu_layers not in ("auto", 0):
+        native.start()
+        self.options = options
+        self.gpus = _choose_gpus(options)
+        self.threads = options.threads or hardware.cpu_cores()
+        self._gpu_layers = -1 if options.gpu_layers == "auto" else options.gpu_layers
+        self.handle = self._load(path)
+        self.vocabulary = Vocabulary(self.handle)
+        self.trained_context = llama_cpp.llama_model_n_ctx_train(self.handle)
+        #: How far back a sliding window reaches; 0 without one.
+        self.window = llama_cpp.llama_model_n_swa(self.handle)
+        self.pooling = self._pooling()
+        self.embeds = self.pooling > llama_cpp.LLAMA_POOLING_TYPE_NONE
+        if self.pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK:
+            raise StartupError(f"{path.name} is a reranker; the engine generates and embeds")
+        if not self.embeds and not self._generates():
             raise StartupError(
-                f"gpu_layers is {options.gpu_layers}, but there is no GPU that this build of "
-                "llama-cpp-python can use; build it for your GPU, or set gpu_layers: auto"
+                f"{path.name} is not a model that generates text token by token; "
+                "if it makes embeddings, set pooling"
             )
-        layers = -1 if options.gpu_layers == "auto" else options.gpu_layers
-        self._model = self._load(path, layers if gpus else 0)
-        self.vocabulary = Vocabulary(self._model)
 
-        trained = llama_cpp.llama_model_n_ctx_train(self._model)
-        self.context_length = options.context or min(trained, _DEFAULT_CONTEXT)
-        if self.context_length > trained:
-            log.warning("The model was trained on %d tokens; expect nonsense past that", trained)
-        self.slots = options.slots or (32 if gpus else 8)
-        # Running streams get one token a step, so a step should not take long.
-        self.step_tokens = max(1024 if gpus else 128, 2 * self.slots)
-        threads = options.threads or hardware.cpu_cores()
-        self.context = self._new_context(threads, on_gpu=bool(gpus))
-        #: The tokens that the KV cache holds, for all requests together.
-        self.capacity = llama_cpp.llama_n_ctx(self.context)
-        self._memory: Any = llama_cpp.llama_get_memory(self.context)
-        if not self._memory or self._is_not_for_text_generation():
-            raise StartupError(f"{path.name} is not a model that generates text token by token")
-        self._batch = llama_cpp.llama_batch_init(self.step_tokens, 0, 1)
-
-        offloaded = "all" if layers < 0 else layers
-        device = f"GPU {', '.join(gpus)}, {offloaded} layers" if gpus else f"CPU, {threads} threads"
-        self.description = f"on {device}; context {self.context_length}, {self.slots} slots"
-
-    @staticmethod
-    def _load(path: Path, gpu_layers: int) -> llama_cpp.llama_model_p:
-        settings = llama_cpp.llama_model_default_params()
-        settings.n_gpu_layers = gpu_layers
-        _recent_errors.clear()
+    def _load(self, path: Path) -> llama_cpp.llama_model_p:
+        options, settings = self.options, llama_cpp.llama_model_default_params()
+        # llama.cpp goes on reading both of these, which end in zeros.
+        room = llama_cpp.llama_max_devices() + 1
+        self._devices = (ctypes.c_void_p * room)(*(gpu.handle for gpu in self.gpus))
+        self._shares = (ctypes.c_float * room)(*filter(None, options.gpu_split))
+        settings.devices = ctypes.addressof(self._devices)
+        settings.tensor_split = self._shares
+        settings.split_mode = getattr(llama_cpp, f"LLAMA_SPLIT_MODE_{options.split_mode.upper()}")
+        settings.n_gpu_layers = self._gpu_layers if self.gpus else 0
         model: llama_cpp.llama_model_p = llama_cpp.llama_model_load_from_file(
             os.fsencode(path), settings
         )
         if not model:
-            hint = "; if it does not fit the GPU, lower gpu_layers" if gpu_layers else ""
-            raise StartupError(f"cannot load {path}: {_reason()}{hint}")
+            hint = "; if it does not fit the GPU, lower gpu_layers" if self.gpus else ""
+            raise StartupError(f"cannot load {path}: {native.failure_reason()}{hint}")
         return model
 
-    def _new_context(self, threads: int, on_gpu: bool) -> llama_cpp.llama_context_p:
-        settings = llama_cpp.llama_context_default_params()
-        # One cache for all sequences, since few requests come near the whole context.
-        settings.kv_unified = True
-        settings.n_ctx = self.context_length * min(self.slots, 2)
-        settings.n_seq_max = settings.n_outputs_max = self.slots
-        settings.n_batch = settings.n_ubatch = self.step_tokens
-        settings.n_threads = settings.n_threads_batch = threads
-        settings.op_offload = on_gpu
-        settings.no_perf = True
-        context: llama_cpp.llama_context_p = llama_cpp.llama_init_from_model(self._model, settings)
-        if not context:
-            raise StartupError(f"cannot make room for the context; try a lower one: {_reason()}")
-        return context
+    def _pooling(self) -> int:
+        if self.options.pooling:
+            return int(getattr(llama_cpp, f"LLAMA_POOLING_TYPE_{self.options.pooling.upper()}"))
+        return int(self._hyperparameter("pooling_type") or llama_cpp.LLAMA_POOLING_TYPE_NONE)
 
-    def _is_not_for_text_generation(self) -> bool:
-        return bool(
-            llama_cpp.llama_model_has_encoder(self._model)
-            or llama_cpp.llama_model_is_diffusion(self._model)
-            or llama_cpp.llama_pooling_type(self.context) > llama_cpp.LLAMA_POOLING_TYPE_NONE
+    def _generates(self) -> bool:
+        return not (
+            llama_cpp.llama_model_has_encoder(self.handle)
+            or llama_cpp.llama_model_is_diffusion(self.handle)
+            or self._hyperparameter("attention.causal") == "false"
         )
 
-    def warm_up(self) -> None:
-        """The first steps page the weights in and load GPU kernels; no request should pay that."""
-        for position, tokens in ((0, [0] * 8), (8, [0])):
-            self.add(0, position, tokens, wants_logits=True)
-            self.decode()
-        self.forget(0)
+    def _hyperparameter(self, name: str) -> str | None:
+        return self.metadata(f"{self.metadata('general.architecture')}.{name}")
 
     def metadata(self, key: str) -> str | None:
-        size = llama_cpp.llama_model_meta_val_str(self._model, key.encode(), b"", 0)
+        size = llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), b"", 0)
         if size < 0:
             return None
         buffer = ctypes.create_string_buffer(size + 1)
-        llama_cpp.llama_model_meta_val_str(self._model, key.encode(), buffer, size + 1)
+        llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, size + 1)
         return buffer.value.decode(errors="replace")
 
-    def add(self, slot: int, position: int, tokens: Sequence[int], wants_logits: bool) -> int:
-        """Put a sequence's next tokens in the coming step. Returns the row of the last one."""
-        batch: Any = self._batch
-        first = batch.n_tokens
-        for row, token in enumerate(tokens, first):
-            batch.token[row] = token
-            batch.pos[row] = position + row - first
-            batch.n_seq_id[row] = 1
-            batch.seq_id[row][0] = slot
-            batch.logits[row] = False
-        last: int = first + len(tokens) - 1
-        batch.logits[last] = wants_logits
-        batch.n_tokens = last + 1
-        return last
+    @property
+    def device(self) -> str:
+        if not self.gpus:
+            return f"CPU, {self.threads} threads"
+        layers = "all" if self._gpu_layers < 0 else self._gpu_layers
+        return f"GPU {', '.join(map(str, self.gpus))}, {layers} layers"
 
-    def decode(self) -> None:
-        status = llama_cpp.llama_decode(self.context, self._batch)
-        self._batch.n_tokens = 0
-        if status:
-            raise RuntimeError(f"llama.cpp failed to decode (status {status}): {_reason()}")
-        # A GPU works on after the call returns. Wait here, where the GIL is free.
-        llama_cpp.llama_synchronize(self.context)
+    @property
+    def free_memory(self) -> int:
+        """Bytes that are left, beside the weights, where the KV cache goes."""
+        weights, layers = llama_cpp.llama_model_size, llama_cpp.llama_model_n_layer(self.handle)
+        offloaded = 0 if not self.gpus else layers if self._gpu_layers < 0 else self._gpu_layers
+        on_gpus = min(offloaded / layers, 1)
+        # Each layer's part of the cache is where the layer is, so the tighter place decides.
+        limits = []
+        if on_gpus > 0:
+            limits.append(sum(gpu.free_memory for gpu in self.gpus) / on_gpus)
+        if on_gpus < 1:
+            limits.append(hardware.free_memory() / (1 - on_gpus) - weights(self.handle))
+        return max(0, int(min(limits)))
 
-    def logits(self, row: int) -> NDArray[np.float32]:
-        """A view of llama.cpp's own memory, good until the next `decode`."""
-        first = llama_cpp.llama_get_logits_ith(self.context, row).contents
-        floats = (ctypes.c_float * self.vocabulary.size).from_address(ctypes.addressof(first))
-        return np.frombuffer(floats, np.float32)
 
-    def forget(self, slot: int) -> None:
-        llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+def _choose_gpus(options: EngineOptions) -> list[hardware.Gpu]:
+    if options.gpu_layers == 0:
+        return []
+    found, shares = hardware.gpus(), options.gpu_split
+    if not found and (shares or options.gpu_layers != "auto"):
+        asked = "gpu_split is set" if shares else f"gpu_layers is {options.gpu_layers}"
+        raise StartupError(
+            f"{asked}, but there is no GPU that this build of llama-cpp-python can use; "
+            "build it for your GPU (docs/engine.md), or leave that setting out"
+        )
+    if not shares:
+        return found
+    if len(shares) != len(found):
+        names = ", ".join(map(str, found))
+        raise StartupError(f"gpu_split has {len(shares)} shares; give one for each of: {names}")
+    return [gpu for gpu, share in zip(found, shares, strict=True) if share]

@@ -1,39 +1,42 @@
 """Read a request for the engine. It may not have passed `validate`, so nothing is assumed."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
+from tokenweir.engine.constraints import CONSTRAINT_FIELDS
 from tokenweir.errors import Reject
 
-_HUGE = 1e30  # Within a C float.
 _Share = Annotated[float, Meta(ge=0, le=1)]
-_Penalty = Annotated[float, Meta(ge=-_HUGE, le=_HUGE)]
-_Factor = Annotated[float, Meta(ge=1e-6, le=_HUGE)]
+_Penalty = Annotated[float, Meta(ge=-1000, le=1000)]
+_Factor = Annotated[float, Meta(ge=0.001, le=1000)]
 _Limit = Annotated[int, Meta(ge=-1)]
+_Alternatives = Annotated[int, Meta(ge=0, le=100)]
+_Fields = TypeVar("_Fields", bound=msgspec.Struct)
 
 # Fields that would change the answer, with the values at which they do not. Null is always one.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of", "typical_p", "length_penalty"), (1,)),
-    **dict.fromkeys(("top_logprobs", "n_probs", "mirostat", "dry_multiplier"), (0,)),
+    **dict.fromkeys(("typical_p", "length_penalty"), (1,)),
+    **dict.fromkeys(("n_probs", "mirostat", "dry_multiplier"), (0,)),
     **dict.fromkeys(("xtc_probability", "dynatemp_range"), (0,)),
-    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message"), (False,)),
-    **dict.fromkeys(("include_stop_str_in_output", "return_token_ids"), (False,)),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
-    **dict.fromkeys(("tools", "functions", "logit_bias", "chat_template_kwargs"), ([], {})),
-    **dict.fromkeys(("guided_choice", "stop_token_ids", "bad_words", "lora"), ([],)),
-    **dict.fromkeys(("suffix", "grammar"), ("",)),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "json_schema"), ()),
-    **dict.fromkeys(("structured_outputs", "regex", "ebnf", "allowed_token_ids"), ()),
-    **dict.fromkeys(("audio", "web_search_options", "chat_template", "prompt_embeds"), ()),
-    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens"), ()),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "response_format": ("text",),
+    **dict.fromkeys(
+        ("use_beam_search", "include_stop_str_in_output", "return_token_ids"), (False,)
+    ),
+    **dict.fromkeys(("stop_token_ids", "bad_words", "lora"), ([],)),
+    **dict.fromkeys(("audio", "web_search_options", "moderation", "prompt_embeds"), ()),
+    **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens"), ()),
+    "skip_special_tokens": (True,),
+    "suffix": ("",),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+}
+_UNSUPPORTED_IN_NVEXT = ("greed_sampling", "use_raw_prompt", "token_data", "max_thinking_tokens")
+_NOT_ON: dict[str, dict[str, tuple[Any, ...]]] = {
+    "chat": {"echo": (False,)},
+    "completions": {"tools": ([],), "functions": ([],), "top_logprobs": (0,)},
+    "embeddings": {"messages": ()},
 }
 
 
@@ -43,17 +46,19 @@ class StreamOptions(msgspec.Struct):
 
 
 class Request(msgspec.Struct):
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
-    prompt: str | list[Any] | None = None
+    """What chat and completions have in common, besides constraints."""
+
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    best_of: int | None = None
     stop: str | Annotated[list[str], Meta(max_length=1024)] | None = None
     max_completion_tokens: _Limit | None = None
     max_tokens: _Limit | None = None
     n_predict: _Limit | None = None
     min_tokens: Annotated[int, Meta(ge=0)] | None = None
     ignore_eos: bool | None = None
-    temperature: Annotated[float, Meta(ge=0, le=_HUGE)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1e30)] | None = None
     top_k: _Limit | None = None
     top_p: _Share | None = None
     min_p: _Share | None = None
@@ -62,6 +67,12 @@ class Request(msgspec.Struct):
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
     seed: int | None = None
+    logit_bias: dict[int, _Penalty | bool] | list[tuple[int, _Penalty | bool]] | None = None
+    logprobs: _Alternatives | bool | None = None
+    top_logprobs: _Alternatives | None = None
+    echo: bool | None = None
+    cache_prompt: bool | None = None
+    cache_salt: str | None = None
 
     @property
     def limit(self) -> int | None:
@@ -74,38 +85,46 @@ class Request(msgspec.Struct):
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
     @property
-    def prompt_text(self) -> str:
-        match self.prompt:
-            case str(text) | [str(text)]:
-                return text
-            case None | []:
-                raise Reject("prompt is required", param="prompt")
-        raise unsupported("prompt", "several prompts or token arrays")
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to list with each logprob. None: no logprobs."""
+        if self.logprobs is None or self.logprobs is False:
+            return None
+        return self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
+
+    def check(self) -> None:
+        """The rules that span two fields."""
+        if self.limit is not None and (self.min_tokens or 0) > self.limit:
+            raise Reject("min_tokens must not be above max_tokens", param="min_tokens")
+        if self.top_logprobs and self.alternatives is None:
+            raise Reject("top_logprobs needs logprobs to be true", param="top_logprobs")
+        if self.best_of and self.best_of != (self.n or 1):
+            raise unsupported("best_of", "a best_of other than n")
 
 
-def read_request(body: dict[str, Any]) -> Request:
-    for name, harmless in _UNSUPPORTED.items():
-        value = body.get(name)
-        if name == "response_format" and isinstance(value, dict):
-            value = value.get("type")
-        tools_are_off = name == "tools" and body.get("tool_choice") == "none"
-        if value is not None and value not in harmless and not tools_are_off:
-            raise unsupported(name, "n above 1" if name == "n" else name)
-    # Apart from the table, where 0 would pass for false: on completions it asks for logprobs.
-    if body.get("logprobs") is not None and body["logprobs"] is not False:
-        raise unsupported("logprobs", "logprobs")
+class EmbeddingsRequest(msgspec.Struct):
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+
+
+def read_request(body: dict[str, Any], endpoint: str, kind: type[_Fields]) -> _Fields:
+    for name, harmless in (_UNSUPPORTED | _NOT_ON[endpoint]).items():
+        if body.get(name) is not None and body[name] not in harmless:
+            raise unsupported(name, name if name in _UNSUPPORTED else f"{name} on {endpoint}")
     nvext = body.get("nvext")
     for name, value in nvext.items() if isinstance(nvext, dict) else ():
-        is_read_at_root = name in Request.__struct_fields__ or name in _UNSUPPORTED
-        if value is not None and is_read_at_root:
+        if name == "cache_salt" and value is not None:
+            body[name] = value
+        elif value is not None and name in (*kind.__struct_fields__, *CONSTRAINT_FIELDS):
             message = f"nvext.{name} needs the merge_nvext plugin; without it, send it at the root."
             raise Reject(message, param=f"nvext.{name}", code="unsupported_parameter")
+        elif value and name in _UNSUPPORTED_IN_NVEXT:
+            raise unsupported(f"nvext.{name}", f"nvext.{name}")
     try:
-        known = {name: body[name] for name in Request.__struct_fields__ if name in body}
+        known = {name: body[name] for name in kind.__struct_fields__ if name in body}
         # Not strict, so that 64.0 passes for 64.
-        return msgspec.convert(known, Request, strict=False)
+        return msgspec.convert(known, kind, strict=False)
     except msgspec.ValidationError as error:
-        place = re.search(r" - at `\$\.(.+)`$", str(error))
+        place = re.search(r" - at (?:`key` in )?`\$\.([\w.]+).*`$", str(error))
         if place is None:
             raise Reject(str(error)) from None
         raise Reject(f"{place[1]}: {str(error)[: place.start()]}", param=place[1]) from None

@@ -1,20 +1,42 @@
-"""Choose a sequence's next token, with llama.cpp's own samplers."""
+"""Choose each sequence's next token. llama.cpp's samplers draw it, from as few as is exact."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from llama_cpp import llama_cpp
 from numpy.typing import NDArray
 
+from tokenweir.engine import native
+from tokenweir.engine.context import SHORTLIST, Context
 from tokenweir.engine.model import Model
 
 _RANDOM_SEED = 0xFFFFFFFF
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _GROUPS = 1024
+_LOWEST_FINITE = float(np.finfo(np.float32).min)
+#: The logit of a banned token. Finite, so that a grammar that allows nothing else can have it.
+BANNED = -1e30
+_apply = native.bind("llama_sampler_apply", None, ctypes.c_void_p, ctypes.c_void_p)
+_sample = native.bind(
+    "llama_sampler_sample", ctypes.c_int32, *[ctypes.c_void_p] * 2, ctypes.c_int32
+)
+
+
+class _Candidates(ctypes.Structure):
+    """llama_token_data_array, with a plain address that is quick to set."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("size", ctypes.c_size_t),
+        ("selected", ctypes.c_int64),
+        ("sorted", ctypes.c_bool),
+    )
 
 
 @dataclass(frozen=True)
@@ -29,6 +51,17 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     seed: int = -1
+    logit_bias: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def contenders(self) -> int:
+        """How many of the best logits can be chosen; 0 for all."""
+        # Dividing by a lower temperature overflows the logits.
+        return 1 if self.temperature < 1e-5 else max(self.top_k, 0)
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
 def recommended_sampling(model: Model) -> Sampling:
@@ -40,78 +73,148 @@ def recommended_sampling(model: Model) -> Sampling:
 
 
 class Sampler:
-    def __init__(self, model: Model, sampling: Sampling, prompt: list[int]) -> None:
-        self._model = model
-        penalties = _penalties(model, sampling, prompt)
-        # Dividing by a lower temperature overflows the logits.
-        greedy = sampling.temperature < 1e-5 or sampling.top_k == 1
-        choosers = [llama_cpp.llama_sampler_init_greedy()] if greedy else _choosers(sampling)
-        #: How many of the best logits can be chosen; 0 when penalties may reorder them first.
-        self._contenders = 0 if penalties else 1 if greedy else sampling.top_k
-        settings = llama_cpp.llama_sampler_chain_default_params()
-        settings.no_perf = True
-        self._chain = llama_cpp.llama_sampler_chain_init(settings)
-        for stage in penalties + choosers:
-            llama_cpp.llama_sampler_chain_add(self._chain, stage)
+    def __init__(self, context: Context, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._context = context
+        self._contenders = sampling.contenders
+        self._ends, self._suppressed = _special_tokens(context.model)
+        self._biased = np.fromiter(sampling.logit_bias, np.intp)
+        self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
+        self.penalties = _Penalties(sampling, prompt) if sampling.has_penalties else None
+        self._chain = _chain(sampling)
+        self._candidates = _Candidates()
+        self._candidates_address = ctypes.addressof(self._candidates)
 
-    def sample(self, row: int, may_end: bool) -> int:
-        logits = self._model.logits(row)
+    @property
+    def can_use_shortlist(self) -> bool:
+        """Whether every token that could be drawn is sure to be in the device's shortlist."""
+        spare = SHORTLIST - len(self._ends) - len(self._suppressed)
+        return 0 < self._contenders <= spare and not (self.penalties or len(self._biased))
+
+    def sample(
+        self,
+        logits: NDArray[np.float32],
+        row: int,
+        may_end: bool,
+        allowed: NDArray[np.bool_] | None,
+    ) -> int:
+        """Draw from a whole row of the context's logits, which this changes."""
+        if len(self._biased):
+            logits[self._biased] += self._biases
+        if self.penalties:
+            self.penalties.apply(logits)
+        if len(self._suppressed):
+            logits[self._suppressed] = BANNED
         if not may_end:
-            for token in self._model.vocabulary.end_tokens:
-                logits[token] = -math.inf
+            logits[self._ends] = BANNED
+        if allowed is not None:
+            np.putmask(logits, ~allowed, -math.inf)
         if self._contenders == 1:
             return int(logits.argmax())
-        shortlist = _shortlist(logits, self._contenders)
-        if shortlist is None:
-            return int(llama_cpp.llama_sampler_sample(self._chain, self._model.context, row))
-        candidates = np.zeros(len(shortlist), _CANDIDATE)
-        candidates["id"], candidates["logit"] = shortlist, logits[shortlist]
-        first = llama_cpp.llama_token_data.from_buffer(candidates.data)
-        array = llama_cpp.llama_token_data_array(ctypes.pointer(first), len(shortlist), -1, False)
-        llama_cpp.llama_sampler_apply(self._chain, ctypes.byref(array))
-        return int(candidates["id"][array.selected])
+        if len(logits) > 2 * _GROUPS and 0 < self._contenders <= _GROUPS // 4:
+            tokens = _shortlist(logits, self._contenders)
+            candidates = np.zeros(len(tokens), _CANDIDATE)
+            candidates["id"], candidates["logit"] = tokens, logits[tokens]
+            return int(candidates["id"][self.draw(candidates.ctypes.data, len(tokens))])
+        return int(_sample(self._chain, self._context.handle, self._context.outputs[row]))
+
+    def draw(self, address: int, count: int) -> int:
+        """Reorder the candidates there, and return the place of the one that is drawn."""
+        candidates = self._candidates
+        candidates.data, candidates.size, candidates.sorted = address, count, False
+        _apply(self._chain, self._candidates_address)
+        return int(candidates.selected)
 
     def close(self) -> None:
         llama_cpp.llama_sampler_free(self._chain)
 
 
-def _shortlist(logits: NDArray[np.float32], count: int) -> NDArray[np.intp] | None:
-    """A few tokens among which the `count` best are sure to be, or None if that cannot be told.
+def sample_shortlists(
+    context: Context, rows: list[int], samplers: list[Sampler], may_end: list[bool]
+) -> list[int]:
+    """Draw for each of the rows that the device has cut down to its best tokens."""
+    tokens, logits = context.shortlists(rows)
+    ends, suppressed = _special_tokens(context.model)
+    if len(suppressed):
+        logits[np.isin(tokens, suppressed)] = BANNED
+    if not all(may_end):
+        is_end = (tokens[:, :, None] == ends).any(axis=2)
+        logits[is_end & ~np.array(may_end)[:, None]] = BANNED
+    candidates = np.zeros(tokens.shape, _CANDIDATE)
+    candidates["id"], candidates["logit"] = tokens, logits
+    first, stride = candidates.ctypes.data, candidates.strides[0]
+    drawn = [each.draw(first + at * stride, SHORTLIST) for at, each in enumerate(samplers)]
+    return list(candidates["id"][range(len(rows)), drawn].tolist())
+
+
+class _Penalties:
+    """As in vLLM: the repetition penalty counts the prompt too, and the other two do not.
+
+    llama.cpp's own would look up every token of the vocabulary, at each step.
+    """
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._seen = np.unique(
+            np.array(prompt if sampling.repetition_penalty != 1 else (), np.intp)
+        )
+        self._places = {token: place for place, token in enumerate(self._seen.tolist())}
+        self._deductions = np.zeros(len(self._seen), np.float32)
+        self._generated: set[int] = set()
+
+    def count(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            place = self._places.setdefault(token, len(self._places))
+            if place == len(self._seen):
+                self._seen = np.append(self._seen, token)
+                self._deductions = np.append(self._deductions, np.float32(0))
+            self._deductions[place] += self._sampling.frequency_penalty
+            if token not in self._generated:
+                self._generated.add(token)
+                self._deductions[place] += self._sampling.presence_penalty
+
+    def apply(self, logits: NDArray[np.float32]) -> None:
+        seen, factor = logits[self._seen], self._sampling.repetition_penalty
+        logits[self._seen] = np.where(seen > 0, seen / factor, seen * factor) - self._deductions
+
+
+@functools.cache
+def _special_tokens(model: Model) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Those that end a reply, and those that the model's makers never want drawn."""
+    count = ctypes.c_int32()
+    first = llama_cpp.llama_vocab_get_suppress_tokens(model.vocabulary.handle, ctypes.byref(count))
+    suppressed = first[: count.value] if count.value else []
+    return np.fromiter(model.vocabulary.end_tokens, np.intp), np.array(suppressed, np.intp)
+
+
+def _shortlist(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """A few tokens among which the `count` best are sure to be.
 
     Handing llama.cpp the whole vocabulary takes longer than a GPU takes to compute the token.
     """
-    if not 0 < count <= _GROUPS // 4 or len(logits) < _GROUPS:
-        return None
     # Each group's best is a different token, so at least `count` tokens reach this bar.
     bests = logits[: len(logits) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
     bests.partition(-count)
-    (tokens,) = (logits >= bests[-count]).nonzero()
-    return tokens if len(tokens) >= count else None
+    (tokens,) = (logits >= max(bests[-count], _LOWEST_FINITE)).nonzero()
+    if not len(tokens):
+        raise RuntimeError("the model's logits are not numbers")
+    return tokens
 
 
-def _penalties(
-    model: Model, sampling: Sampling, prompt: list[int]
-) -> list[llama_cpp.llama_sampler_p]:
-    """As in vLLM: the repetition penalty counts the prompt too, and the other two do not."""
-    window = (model.vocabulary.size, model.context_length)
-    stages = []
-    if sampling.repetition_penalty != 1:
-        repeats = llama_cpp.llama_sampler_init_penalties(*window, sampling.repetition_penalty, 0, 0)
-        for token in set(prompt):
-            llama_cpp.llama_sampler_accept(repeats, token)
-        stages.append(repeats)
-    if sampling.frequency_penalty or sampling.presence_penalty:
-        amounts = (sampling.frequency_penalty, sampling.presence_penalty)
-        stages.append(llama_cpp.llama_sampler_init_penalties(*window, 1, *amounts))
-    return stages
-
-
-def _choosers(sampling: Sampling) -> list[llama_cpp.llama_sampler_p]:
-    seed = _RANDOM_SEED if sampling.seed == -1 else sampling.seed % _RANDOM_SEED
-    return [
-        llama_cpp.llama_sampler_init_top_k(min(sampling.top_k, 2**31 - 1)),
-        llama_cpp.llama_sampler_init_top_p(sampling.top_p, 1),
-        llama_cpp.llama_sampler_init_min_p(sampling.min_p, 1),
-        llama_cpp.llama_sampler_init_temp(sampling.temperature),
-        llama_cpp.llama_sampler_init_dist(seed),
-    ]
+def _chain(sampling: Sampling) -> llama_cpp.llama_sampler_p:
+    if sampling.contenders == 1:
+        stages = [llama_cpp.llama_sampler_init_greedy()]
+    else:
+        seed = _RANDOM_SEED if sampling.seed == -1 else sampling.seed % _RANDOM_SEED
+        stages = [
+            llama_cpp.llama_sampler_init_top_k(min(sampling.top_k, 2**31 - 1)),
+            llama_cpp.llama_sampler_init_top_p(sampling.top_p, 1),
+            llama_cpp.llama_sampler_init_min_p(sampling.min_p, 1),
+            llama_cpp.llama_sampler_init_temp(sampling.temperature),
+            llama_cpp.llama_sampler_init_dist(seed),
+        ]
+    settings = llama_cpp.llama_sampler_chain_default_params()
+    settings.no_perf = True
+    chain: llama_cpp.llama_sampler_p = llama_cpp.llama_sampler_chain_init(settings)
+    for stage in stages:
+        llama_cpp.llama_sampler_chain_add(chain, stage)
+    return chain

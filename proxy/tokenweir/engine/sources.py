@@ -18,6 +18,7 @@ _CONVERSION = 1
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _DESCRIBES_MODEL = ("config.json", "generation_config.json", "model.safetensors.index.json")
 _DESCRIBES_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_DESCRIBES_POOLING = ("modules.json", "1_Pooling/config.json")
 
 
 def gguf_for(model: str) -> Path:
@@ -84,7 +85,8 @@ def _hub_repo(repo: str) -> Path:
         from tokenweir.engine.convert import check_convertible
 
         log.info("Downloading %s", repo)
-        described = [each for each in files if each in _DESCRIBES_MODEL + _DESCRIBES_TOKENIZER]
+        wanted = _DESCRIBES_MODEL + _DESCRIBES_TOKENIZER + _DESCRIBES_POOLING
+        described = [each for each in wanted if each in files]
         folder = _download(repo, described, info.sha).parent
         check_convertible(folder)  # Before gigabytes of weights.
         _download(repo, weights, info.sha)

@@ -26,7 +26,6 @@ _CONTINUE = "continue_final_message"
 class Turn:
     prompt: str
     grammar: str | None
-    grammar_param: str
     spelt: frozenset[int]  # The control tokens that the reader must be shown.
     plan: Plan
 
@@ -36,15 +35,23 @@ class Turn:
 
 
 class Chat:
-    def __init__(self, template_source: str | None, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        template_source: str | None,
+        vocabulary: Vocabulary,
+        variables: dict[str, Any] | None = None,
+    ) -> None:
+        """`variables` are for the template, where a request does not set them."""
         self._vocabulary = vocabulary
+        self._variables = variables or {}
         bos, eos = vocabulary.text_of(vocabulary.bos), vocabulary.text_of(vocabulary.eos)
         self._template = Template(template_source, bos, eos)
         self._traits = Traits(self._template)
         calls, prose = self._traits.calls, self._traits.prose
         self.format_name = calls.name + (f", reasoning in {prose.name}" if prose.name else "")
-        if self._template.problem:
-            self.format_name = "none"
+        self.problem = self._template.problem
+        if self.problem:
+            self.format_name = "no"
         syntax = " ".join(calls.layouts + prose.layouts)
         self._specials = {text: t for text, t in vocabulary.specials.items() if text in syntax}
 
@@ -52,8 +59,8 @@ class Chat:
         """`answer` is an llguidance grammar that the reply's content must satisfy."""
         if body.get("chat_template") is not None:
             raise unsupported("chat_template", "a chat template in a request")
-        if self._template.problem:
-            raise Reject(f"{self._template.problem}; use /v1/completions.", param="messages")
+        if self.problem:
+            raise Reject(f"{self.problem}; use /v1/completions.", param="messages")
         try:
             return self._prepare(body, answer)
         except RecursionError:
@@ -88,7 +95,6 @@ class Chat:
         return Turn(
             prompt,
             reply_grammar(plan, answer, self._specials),
-            "tools" if calls else "response_format",
             frozenset(token for text, token in self._specials.items() if text in syntax),
             plan,
         )
@@ -113,18 +119,19 @@ class Chat:
         messages = self._defused(messages)
         tools = self._defused([tool.listing for tool in choice.listed])
         effort, kwargs = self._defused([_effort(body), self._kwargs(body)])
+        variables = self._variables | effort | kwargs
         try:
-            prompt = self._traits.render(messages, tools, opens_reply, effort | kwargs)
+            prompt = self._traits.render(messages, tools, opens_reply, variables)
         except Refused as error:
             # The field at fault is the one without which the template is content.
             param = "messages"
-            for name, fewer_tools, variables in (
+            for name, fewer_tools, fewer_variables in (
                 ("tools", [], {}),
                 ("reasoning_effort", tools, {}),
                 (_KWARGS, tools, effort),
             ):
                 with contextlib.suppress(Refused):
-                    self._traits.render(messages, fewer_tools, opens_reply, variables)
+                    self._traits.render(messages, fewer_tools, opens_reply, fewer_variables)
                     param = name
             raise Reject(
                 f"The model's chat template refused {param}: {error}", param=param

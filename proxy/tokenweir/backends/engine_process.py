@@ -1,0 +1,135 @@
+"""The embedded engine's child process, which is started anew if it dies."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import logging
+import sys
+import time
+from asyncio.subprocess import PIPE, Process
+
+from tokenweir.backends.residency import Residency
+from tokenweir.engine.options import EngineOptions
+from tokenweir.errors import StartupError
+
+log = logging.getLogger("tokenweir")
+_MAX_BACKOFF = 30.0
+_STABLE_AFTER = 60.0
+
+
+class EngineProcess:
+    def __init__(
+        self, name: str, options: EngineOptions, socket_path: str, residency: Residency
+    ) -> None:
+        self._name = name
+        self._options = options
+        self._socket_path = socket_path
+        self._residency = residency
+        #: Where and how the model runs, in words, and its context. Known once it has loaded.
+        self.device: str | None = None
+        self.context: int | None = options.context
+        #: Why the last attempt to load it failed, if it did.
+        self.problem: str | None = None
+        self.is_serving = False
+        self._attempted = asyncio.Event()
+        self._backoff = self._not_before = 0.0
+        self._life: asyncio.Task[None] | None = None
+
+    @property
+    def seconds_to_retry(self) -> float:
+        """How long a failure to load still stands."""
+        return max(0, self._not_before - time.monotonic()) if self.problem else 0
+
+    async def settled(self) -> None:
+        """Wait until it is serving, or an attempt to load it has failed."""
+        if not self.is_serving:
+            await self._attempted.wait()
+
+    def load(self) -> None:
+        self._life = asyncio.create_task(self._live())
+
+    def unload(self) -> asyncio.Task[None]:
+        assert self._life is not None
+        if self.is_serving:
+            log.info("Backend %s is unloading its model", self._name)
+        self.is_serving = False
+        self._life.cancel()
+        return self._life
+
+    async def close(self) -> None:
+        self.is_serving, self.problem = False, "tokenweir is stopping"
+        self._attempted.set()
+        if self._life is not None:
+            self._life.cancel()
+            await asyncio.wait([self._life])
+
+    async def _live(self) -> None:
+        while True:
+            await asyncio.sleep(self._not_before - time.monotonic())
+            async with contextlib.AsyncExitStack() as stack:
+                process = None
+                try:
+                    process = await self._launch(stack)
+                except (StartupError, OSError) as error:
+                    self._fail(str(error))
+                attempted, self._attempted = self._attempted, asyncio.Event()
+                attempted.set()
+                if process is not None:
+                    await self._watch(process)
+
+    async def _launch(self, stack: contextlib.AsyncExitStack) -> Process:
+        options = json.dumps(dataclasses.asdict(self._options), default=str)
+        async with self._residency.loading:
+            if self._residency.unloading:
+                await asyncio.wait(self._residency.unloading)
+            log.info("Backend %s is loading %s", self._name, self._options.model)
+            # The engine exits when its stdin closes, so it cannot outlive us. Its own session
+            # keeps Ctrl-C from reaching it while requests drain.
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "tokenweir.engine", self._socket_path, options),
+                stdin=PIPE,
+                stdout=PIPE,
+                start_new_session=True,
+            )
+            stack.push_async_callback(_kill, process)
+            assert process.stdout is not None
+            report = json.loads(await process.stdout.readline() or "{}")
+        if "device" not in report:
+            ending = _ending(await process.wait())
+            raise StartupError(report.get("error") or f"the engine {ending} while loading")
+        if not self._options.preload:
+            log.info("Backend %s has loaded its model, %s", self._name, report["device"])
+        self.device, self.context = report["device"], report["context"]
+        self.is_serving, self.problem = True, None
+        return process
+
+    def _fail(self, problem: str) -> None:
+        self.problem = problem
+        # At start-up the command itself says so, and stops.
+        if self.device or not self._options.preload:
+            log.error("Backend %s could not load its model: %s", self._name, problem)
+        self._backoff = min(max(2 * self._backoff, 1), _MAX_BACKOFF)
+        self._not_before = time.monotonic() + self._backoff
+
+    async def _watch(self, process: Process) -> None:
+        started = time.monotonic()
+        ending = _ending(await process.wait())
+        self.is_serving = False
+        if time.monotonic() - started > _STABLE_AFTER:
+            self._backoff = 0.0
+        log.error(
+            "The engine of backend %s %s; restarting it in %g s", self._name, ending, self._backoff
+        )
+        self._not_before = time.monotonic() + self._backoff
+        self._backoff = min(max(2 * self._backoff, 0.5), _MAX_BACKOFF)
+
+
+async def _kill(process: Process) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        process.kill()
+    await process.wait()
+
+
+def _ending(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

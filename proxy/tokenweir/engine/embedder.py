@@ -1,0 +1,120 @@
+"""The embeddings endpoint. The inputs of all requests take turns in shared steps."""
+
+import asyncio
+import base64
+import collections
+import queue
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+from aiohttp import web
+from llama_cpp import llama_cpp
+from numpy.typing import NDArray
+
+from tokenweir.engine.model import Model
+from tokenweir.engine.prompts import Prompt, PromptReader
+from tokenweir.engine.request import EmbeddingsRequest, read_request
+from tokenweir.engine.sizing import context_for_embedding
+from tokenweir.errors import Failure, Reject
+
+Json = dict[str, Any]
+
+
+@dataclass(eq=False)
+class _Order:
+    request: EmbeddingsRequest
+    inputs: list[Prompt]
+    vectors: NDArray[np.float32]
+    #: How many of the inputs have been put in a step.
+    taken: int = 0
+    abandoned: bool = False
+
+    def __post_init__(self) -> None:
+        self.done = asyncio.Event()
+
+
+class Embedder:
+    endpoints = ("embeddings",)
+
+    def __init__(self, model: Model, loop: asyncio.AbstractEventLoop) -> None:
+        """To be made on the thread that will call `run`."""
+        self._model = model
+        self._loop = loop
+        self._context = context_for_embedding(model)
+        self.layout = self._context.layout
+        self._width = llama_cpp.llama_model_n_embd_out(model.handle)
+        vocabulary = model.vocabulary
+        self._inputs = PromptReader(vocabulary, self.layout.context, vocabulary.tokenize_input)
+        # Attention spans the whole step, so its cost grows with the square of the step's size.
+        self._packed_tokens = 2048 if model.gpus else 256
+        self._arrivals: queue.SimpleQueue[_Order] = queue.SimpleQueue()
+        self._orders: collections.deque[_Order] = collections.deque()
+        self.description = f"context {self.layout.context}, embeddings of {self._width}"
+
+    def prepare(self, body: Json, endpoint: str) -> _Order:
+        request = read_request(body, endpoint, EmbeddingsRequest)
+        if (request.dimensions or 0) > self._width:
+            message = f"dimensions must be at most {self._width} for this model"
+            raise Reject(message, param="dimensions")
+        inputs = self._inputs.read(body.get("input"), "input")
+        width = request.dimensions or self._width
+        return _Order(request, inputs, np.empty((len(inputs), width), np.float32))
+
+    async def answer(self, http: web.BaseRequest, order: _Order) -> Json:
+        self._arrivals.put(order)
+        try:
+            await order.done.wait()
+        finally:
+            order.abandoned = True
+        if not np.isfinite(order.vectors).all():
+            raise Failure("The model's embeddings are not numbers.", 500)
+        lengths = np.linalg.norm(order.vectors, axis=1, keepdims=True)
+        vectors = order.vectors / np.maximum(lengths, 1e-12)
+        if order.request.encoding_format == "base64":
+            encoded = [base64.b64encode(each.astype("<f4").tobytes()).decode() for each in vectors]
+        else:
+            # A float32 has no more digits than this, but would be printed with twice as many.
+            encoded = vectors.astype(np.float64).round(9).tolist()
+        tokens = sum(len(each.tokens) for each in order.inputs)
+        return {
+            "object": "list",
+            "data": [
+                {"object": "embedding", "index": index, "embedding": vector}
+                for index, vector in enumerate(encoded)
+            ],
+            "model": self._model.options.model_id,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    def run(self) -> NoReturn:
+        context = self._context
+        while True:
+            while not self._orders or not self._arrivals.empty():
+                self._orders.append(self._arrivals.get())
+            if step := self._fill_step():
+                context.step()
+            for sequence, (order, index) in enumerate(step):
+                order.vectors[index] = context.embedding(sequence)[: order.vectors.shape[1]]
+                context.cut(sequence, 0)
+                if index + 1 == len(order.inputs):
+                    self._loop.call_soon_threadsafe(order.done.set)
+
+    def _fill_step(self) -> list[tuple[_Order, int]]:
+        step: list[tuple[_Order, int]] = []
+        size = 0
+        while self._orders and len(step) < self.layout.ids:
+            order = self._orders.popleft()
+            if order.abandoned:
+                continue
+            tokens = order.inputs[order.taken].tokens
+            size += len(tokens)
+            if step and size > self._packed_tokens:
+                self._orders.appendleft(order)
+                break
+            self._context.add(len(step), 0, tokens, outputs=len(tokens))
+            step.append((order, order.taken))
+            order.taken += 1
+            if order.taken < len(order.inputs):
+                self._orders.append(order)
+        return step

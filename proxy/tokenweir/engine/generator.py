@@ -1,0 +1,141 @@
+"""The chat and completions endpoints, for a model that generates text."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+
+from aiohttp import web
+
+from tokenweir.engine.chat import Chat
+from tokenweir.engine.constraints import constraint_in
+from tokenweir.engine.generation import Generation, Order
+from tokenweir.engine.guide import Grammars
+from tokenweir.engine.model import Model
+from tokenweir.engine.prompts import PromptReader
+from tokenweir.engine.request import Request, StreamOptions, read_request
+from tokenweir.engine.sampling import BANNED, Sampling, recommended_sampling
+from tokenweir.engine.scheduler import Reports, Scheduler
+from tokenweir.engine.shapes import Json, Shape
+from tokenweir.engine.sizing import context_for_generating, measure_memory
+from tokenweir.errors import Failure, StartupError
+from tokenweir.event import Event
+from tokenweir.shapes import DONE
+
+
+class Generator:
+    endpoints = ("chat", "completions")
+
+    def __init__(self, model: Model, loop: asyncio.AbstractEventLoop) -> None:
+        """To be made on the thread that will call `run`."""
+        self._model = model
+        self._chat = _chat(model)
+        self._grammars = Grammars(model.vocabulary)
+        self._defaults = recommended_sampling(model)
+        memory = measure_memory(model)
+        context = context_for_generating(model, memory)
+        self.layout = layout = context.layout
+        self._prompts = PromptReader(model.vocabulary, layout.context, model.vocabulary.tokenize)
+        # One wake-up a step. The event loop turns tokens into replies during the next one.
+        self._scheduler = Scheduler(
+            context, memory.can_cut, lambda reports: loop.call_soon_threadsafe(_deliver, reports)
+        )
+        self._scheduler.warm_up()
+        self.run = self._scheduler.run
+        self.description = (
+            f"context {layout.context}, cache {layout.capacity}, {layout.slots} slots, "
+            f"{self._chat.format_name} tool calls"
+        )
+
+    def prepare(self, body: Json, endpoint: str) -> Order:
+        """All that can refuse a request, and all that can take long. Any thread may call it."""
+        request = read_request(body, endpoint, Request)
+        request.check()
+        grammar = guide = turn = None
+        if constraint := constraint_in(body):
+            grammar = json.dumps({"grammars": [constraint.grammar]})
+            guide = self._grammars.compile(grammar, constraint.param)
+        if endpoint == "chat":
+            turn = self._chat.prepare(body, constraint and constraint.grammar)
+            if turn.grammar not in (None, grammar):
+                param = constraint.param if constraint and not turn.plan.calls else "tools"
+                guide = self._grammars.compile(str(turn.grammar), param)
+        given, param = (turn.prompt, "messages") if turn else (body.get("prompt"), "prompt")
+        demanded = (request.ignore_eos and request.limit) or request.min_tokens
+        prompts = self._prompts.read(given, param, reply=demanded or int(request.limit != 0))
+        return Order(request, prompts, self._sampling(request), guide, turn)
+
+    def _sampling(self, request: Request) -> Sampling:
+        given = {each.name: getattr(request, each.name) for each in dataclasses.fields(Sampling)}
+        given["repetition_penalty"] = request.repetition_penalty or request.repeat_penalty
+        given["logit_bias"] = {
+            self._prompts.token_id(token, "logit_bias"): BANNED if bias is False else bias
+            for token, bias in dict(request.logit_bias or ()).items()
+        }
+        settings = {name: value for name, value in given.items() if value is not None}
+        return dataclasses.replace(self._defaults, **settings)
+
+    async def answer(self, http: web.BaseRequest, order: Order) -> web.StreamResponse | Json:
+        request, vocabulary = order.request, self._model.vocabulary
+        shape = Shape(
+            vocabulary,
+            self._model.options.model_id,
+            chat=order.turn is not None,
+            streamed=bool(request.stream),
+            logprobs=request.alternatives is not None,
+        )
+        generation = Generation(order, vocabulary, self.layout, self._scheduler.submit)
+        try:
+            if request.stream:
+                options = request.stream_options or StreamOptions()
+                return await _stream(http, generation, shape, options)
+            parts = []
+            while not generation.is_finished:
+                parts.append(await generation.next_part())
+            return shape.whole(parts) | {"usage": generation.usage}
+        finally:
+            generation.abandon()
+
+
+def _chat(model: Model) -> Chat:
+    source = model.metadata("tokenizer.chat_template")
+    if override := model.options.chat_template:
+        source = override.read_text(encoding="utf-8-sig", errors="replace")
+    chat = Chat(source, model.vocabulary, model.options.chat_template_kwargs)
+    if override and chat.problem:
+        raise StartupError(f"{override}: {chat.problem}")
+    return chat
+
+
+def _deliver(reports: Reports) -> None:
+    for job, progress in reports:
+        job.report(progress)
+
+
+async def _stream(
+    http: web.BaseRequest, generation: Generation, shape: Shape, options: StreamOptions
+) -> web.StreamResponse:
+    def frame(chunk: Json, with_usage: bool | None = options.continuous_usage_stats) -> bytes:
+        if with_usage:
+            chunk["usage"] = generation.usage
+        return Event(json=chunk)._encode()
+
+    response = web.StreamResponse(
+        headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+    )
+    ready: list[bytes] = []
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(http)
+        try:
+            while not generation.is_finished:
+                if ready and not generation.has_more_ready:
+                    await response.write(b"".join(ready))
+                    ready.clear()
+                ready += map(frame, shape.chunks(await generation.next_part()))
+            if options.include_usage:
+                ready.append(frame({**shape.envelope, "choices": []}, with_usage=True))
+            ready.append(DONE)
+        except Failure as failure:
+            ready.append(frame(failure.json, with_usage=False))
+        await response.write_eof(b"".join(ready))
+    return response

@@ -1,0 +1,90 @@
+"""Hold a reply to a grammar, with llguidance."""
+
+from __future__ import annotations
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.llamacpp import lltokenizer_from_vocab
+from numpy.typing import NDArray
+
+from tokenweir.engine.vocabulary import Vocabulary
+from tokenweir.errors import Reject
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_LONGEST_REASON = 500
+
+
+class GuideError(Exception):
+    """The grammar turned out, part-way, to be too complex or to lead nowhere."""
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        ends = sorted(vocabulary.end_tokens) or None
+        self._tokenizer = lltokenizer_from_vocab(vocabulary.handle, eos_token=ends)
+
+    def compile(self, grammar: str, param: str) -> Guide:
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        # Only a first step shows that a grammar matches nothing at all.
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()
+        if trial.is_error():
+            message = f"{param} cannot be enforced: {_reason(trial)}"
+            raise Reject(message, param=param, code="invalid_constraint")
+        return Guide(matcher, self._tokenizer)
+
+
+class Guide:
+    """A place in a grammar."""
+
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._matcher = matcher
+        self._tokenizer = tokenizer
+        self._mask: bytes | None = None
+        self._has_strayed = False
+
+    def copy(self) -> Guide:
+        return Guide(self._matcher.deep_copy(), self._tokenizer)
+
+    def prepare(self) -> bytes:
+        """Work out what may come next. It can be done while the model computes."""
+        if self._mask is None:
+            self._mask = self._matcher.compute_bitmask()
+        return self._mask
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """For each token, whether it may come next."""
+        bits = np.frombuffer(self.prepare(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._tokenizer.vocab_size, bitorder="little").view(bool)
+
+    def advance(self, token: int | None, room: int) -> list[int]:
+        """Move past `token`, and past the tokens that must follow it, of which `room` at most."""
+        self._mask = None
+        if token is not None:
+            self._matcher.consume_token(token)
+        forced = self._matcher.compute_ff_tokens()[:room] if room else []
+        if forced:
+            self._matcher.consume_tokens(forced)
+        self._check()
+        return forced
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing but the end can follow."""
+        return self._matcher.is_stopped()
+
+    def could_end_after(self, text: str) -> bool:
+        """Move past `text`, and say whether the grammar is satisfied there."""
+        tokens = self._tokenizer.tokenize_str(text, parse_special=True)
+        self._has_strayed |= self._matcher.try_consume_tokens(tokens) < len(tokens)
+        return not self._has_strayed and self._matcher.is_accepting()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise GuideError(f"The constraint could not be followed: {_reason(self._matcher)}")
+
+
+def _reason(matcher: LLMatcher) -> str:
+    reason = matcher.get_error().removesuffix("<non-verbose/>").strip()
+    return reason.replace("NoExtensionBias", "no text matches it")[:_LONGEST_REASON]

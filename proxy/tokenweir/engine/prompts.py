@@ -1,0 +1,70 @@
+"""A request's prompts or inputs as tokens, checked against the vocabulary and the context."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tokenweir.engine.vocabulary import Vocabulary
+from tokenweir.errors import Reject
+
+_MOST_PROMPTS = 2048
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    #: As the client sent it, unless it sent tokens.
+    text: str | None
+
+
+class PromptReader:
+    def __init__(
+        self, vocabulary: Vocabulary, context: int, tokenize: Callable[[str], list[int]]
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._context = context
+        self._tokenize = tokenize
+
+    def read(self, given: Any, param: str, reply: int = 0) -> list[Prompt]:
+        """`given` is a text, an array of tokens, or an array of either.
+
+        Each must leave room for `reply` more tokens.
+        """
+        if given is None or given == []:
+            raise Reject(f"{param} is required", param=param)
+        if not isinstance(given, list) or not isinstance(given[0], str | list):
+            return [self._read_one(given, param, param, reply)]
+        if len(given) > _MOST_PROMPTS:
+            raise Reject(f"{param} can have at most {_MOST_PROMPTS} entries", param=param)
+        return [
+            self._read_one(each, param, f"{param}[{at}]", reply) for at, each in enumerate(given)
+        ]
+
+    def _read_one(self, given: Any, param: str, name: str, reply: int) -> Prompt:
+        if isinstance(given, str):
+            # Spares us from tokenizing megabytes.
+            if len(given) > self._context * self._vocabulary.longest_token:
+                raise self._too_long(param, f"{name} has {len(given)} characters")
+            prompt = Prompt(self._tokenize(given), given)
+        elif isinstance(given, list):
+            prompt = Prompt(given, None)
+        else:
+            raise Reject(f"{name} must be a string or an array of token ids", param=param)
+        size = len(prompt.tokens)
+        if not size:
+            raise Reject(f"{name} must not be empty", param=param)
+        if size + reply > self._context:
+            needed = f" and the reply needs at least {reply}" if reply else ""
+            raise self._too_long(param, f"{name} has {size} tokens{needed}")
+        if prompt.text is None:
+            return Prompt([self.token_id(each, param) for each in given], None)
+        return prompt
+
+    def token_id(self, given: Any, param: str) -> int:
+        size = self._vocabulary.size
+        if type(given) not in (int, float) or not 0 <= given < size or given % 1:
+            message = f"{param} has {str(given)[:40]!r}, which is no token id from 0 to {size - 1}"
+            raise Reject(message, param=param)
+        return int(given)
+
+    def _too_long(self, param: str, problem: str) -> Reject:
+        message = f"This model's maximum context length is {self._context} tokens, but {problem}."
+        return Reject(message, param=param, code="context_length_exceeded")

@@ -46,7 +46,7 @@ llama: .venv/created
 
 .venv/dev.installed: .venv/embedded.installed
 	@echo "Installing the test and lint tools into .venv"
-	@$(PIP) install --quiet --editable '.[embedded,dev]'
+	@$(PIP) install --quiet --editable '.[embedded,otel,redis,dev]'
 	@touch $@
 
 .tools/llama.installed:

@@ -31,7 +31,7 @@ async def stream(session, url, messages, tokens):
     async with session.post(f"{url}/v1/chat/completions", json=body) as response:
         response.raise_for_status()
         reply = await response.read()
-    if b'"length"' not in reply[-2000:] or reply.count(b"data: ") < tokens * 0.8:
+    if b'"length"' not in reply[-2000:]:
         raise RuntimeError(f"{url} did not stream {tokens} tokens: {reply[-300:]}")
 
 

@@ -76,6 +76,7 @@ def main():
     for logits, shortlisting in (("shortlisted", usual.slots), ("whole", 0)):
         context = Context(model, dataclasses.replace(usual, shortlisting_ids=shortlisting))
         scheduler = Scheduler(context, True, reports.extend)
+        scheduler.warm_up()
         for sequences in arguments.sequences:
             for name, sampling in SAMPLINGS.items():
                 rounds = [

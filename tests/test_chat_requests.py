@@ -123,7 +123,7 @@ def test_the_generic_form_suits_a_template_with_two_roles_that_must_alternate():
     ).split("<end_of_turn>\n")
     assert re.search(r'user\nBe brief\..*"name": "f".*<tool_call>.*Hello$', first, re.DOTALL)
     assert call.endswith('model\n<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>')
-    assert results.endswith("user\n<tool_response>\nOne\n</tool_response>\n\nAnd?")
+    assert results.endswith("user\nThe result of f:\nOne\n\nAnd?")
     assert last == "<start_of_turn>model\n"
 
 

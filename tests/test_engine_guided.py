@@ -53,6 +53,7 @@ CONSTRAINTS = [
     ({"guided_choice": CHOICES}, CHOICES.__contains__),
     ({"guided_choice": ["only"]}, "only".__eq__),
     ({"guided_grammar": 'root ::= "caf\\u00e9 \\U0001F331"'}, "café 🌱".__eq__),
+    ({"guided_grammar": r'root ::= "\[" [\]]'}, "[]".__eq__),
     ({"max_tokens": 5}, bool),
 ]
 
@@ -164,6 +165,21 @@ async def test_a_grammar_that_leads_nowhere_part_way_is_an_error_not_an_answer(c
     assert (await client.chat(**endless)).status in (400, 422)
     assert b"[DONE]" not in (await client.stream(**endless)).body
     assert (await client.chat(max_tokens=1)).status == 200
+
+
+@pytest.mark.filterwarnings("ignore:Sending a large body")
+@pytest.mark.parametrize(("links", "status"), [(20_000, 200), (60_000, 400)])
+async def test_a_long_chain_of_rules_does_not_crash_the_engine(client, links, status):
+    rules = "".join(f"r{n}: r{n + 1}\n" for n in range(links))
+    result = await client.chat(guided_grammar=f'start: r0\n{rules}r{links}: "a"')
+    assert result.status == status
+    chain = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(links)} | {
+        str(links): {"const": 1}
+    }
+    schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": chain}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    for fields in ({"guided_json": schema}, {"tools": [tool], "tool_choice": "required"}):
+        assert (await client.chat(**fields, max_tokens=4)).status in (status, 400)
 
 
 @pytest.mark.model

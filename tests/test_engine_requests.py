@@ -71,7 +71,7 @@ async def test_a_seed_gives_each_choice_its_own_repeatable_text(client):
 
 
 async def test_a_huge_request_does_not_shut_others_out(client):
-    huge = asyncio.create_task(complete(client, [[300]] * 2000, n=128, max_tokens=50))
+    huge = asyncio.create_task(complete(client, [[300]] * 16, n=128, max_tokens=300))
     await asyncio.sleep(0.2)
     await complete(client, "a")
     assert not huge.done()
@@ -200,6 +200,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, {"nvext": {"greed_sampling": True}}, "nvext.greed_sampling"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix"),
         (COMPLETIONS, {"prompt": "a", "best_of": 3}, "best_of"),
+        (COMPLETIONS, {"prompt": ["a"] * 17, "n": 128}, "n"),
         (COMPLETIONS, {"prompt": None}, "prompt"),
         (COMPLETIONS, {"prompt": ["a", ""]}, "prompt"),
         (COMPLETIONS, {"prompt": [1, 512]}, "prompt"),

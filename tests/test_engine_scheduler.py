@@ -126,3 +126,18 @@ def test_the_devices_shortlist_gives_the_tokens_that_the_whole_vocabulary_does(m
     pairs = list(zip(replies(shortlisting_ids=8), replies(), strict=True))
     assert all(shortlisted == whole for shortlisted, whole in pairs)
     assert len({tuple(whole) for _, whole in pairs}) == len(pairs)
+
+
+def test_a_prompt_that_is_sent_back_while_being_scored_gets_each_score_once(model):
+    def scores(crowded):
+        bench = Bench(model, context=256, capacity=256, step_tokens=16, slots=2, ids=4)
+        if crowded:
+            bench.submit(words(2, 0), 250)
+        job = bench.submit(words(220, 1), 0, alternatives=0, scores_prompt=True)
+        if crowded:
+            bench.scheduler.turn()
+            bench.scheduler._send_back_newest()
+        bench.finish()
+        return [score.logprob for score in job.prompt_scores]
+
+    assert scores(crowded=True) == pytest.approx(scores(crowded=False), abs=0.02)

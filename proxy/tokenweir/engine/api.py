@@ -1,6 +1,8 @@
 """The engine's OpenAI-compatible HTTP, which only the proxy talks to."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from aiohttp import web
@@ -9,6 +11,7 @@ from tokenweir import jsonio
 from tokenweir.engine.constraints import CONSTRAINT_FIELDS
 from tokenweir.engine.embedder import Embedder
 from tokenweir.engine.generator import Generator
+from tokenweir.engine.guide import STACK_SIZE
 from tokenweir.engine.options import ENDPOINTS
 from tokenweir.errors import Reject
 
@@ -19,6 +22,8 @@ _SLOW_TO_PREPARE = frozenset({*CONSTRAINT_FIELDS, "structured_outputs", "tools",
 class Api:
     def __init__(self, service: Generator | Embedder) -> None:
         self._service: Any = service
+        threading.stack_size(STACK_SIZE)
+        self._helpers = ThreadPoolExecutor(4, "prepare")
 
     async def listen(self, socket_path: str) -> None:
         # The proxy has applied its own limits already.
@@ -44,10 +49,10 @@ class Api:
             does = "makes embeddings" if endpoint != "embeddings" else "generates text"
             message = f"This model {does}, and cannot answer on the {endpoint} endpoint."
             raise Reject(message, param="model", code="unsupported_parameter")
-        body = jsonio.loads(data)
+        body, prepare = jsonio.loads(data), self._service.prepare
         if len(data) > _LONG_BODY or not _SLOW_TO_PREPARE.isdisjoint(body):
-            return await asyncio.to_thread(self._service.prepare, body, endpoint)
-        return self._service.prepare(body, endpoint)
+            return await asyncio.wrap_future(self._helpers.submit(prepare, body, endpoint))
+        return prepare(body, endpoint)
 
 
 def _json_response(json: dict[str, Any], status: int = 200) -> web.Response:

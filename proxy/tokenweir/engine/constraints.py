@@ -56,9 +56,9 @@ def _grammar(source: Any) -> Grammar:
 
 
 def _spelt_out(escape: re.Match[str]) -> str:
-    r"""The converter drops the leading zeros of \u00e9, and Lark then refuses it."""
+    r"""Lark would refuse what the converter makes of \u00e9 and of \[."""
     if not (digits := escape[1] or escape[2]):
-        return escape[0]
+        return {r"\[": r"\x5b", r"\]": r"\x5d"}.get(escape[0], escape[0])
     code = int(digits, 16)
     return f"\\x{code:02x}" if code < 0x80 else chr(code)
 

@@ -10,15 +10,15 @@ from aiohttp import web
 from tokenweir.engine.chat import Chat
 from tokenweir.engine.constraints import constraint_in
 from tokenweir.engine.generation import Generation, Order
-from tokenweir.engine.guide import Grammars
+from tokenweir.engine.guide import Grammars, refuse_if_too_intricate
 from tokenweir.engine.model import Model
-from tokenweir.engine.prompts import PromptReader
+from tokenweir.engine.prompts import MOST_PROMPTS, PromptReader
 from tokenweir.engine.request import Request, StreamOptions, read_request
 from tokenweir.engine.sampling import BANNED, Sampling, recommended_sampling
 from tokenweir.engine.scheduler import Reports, Scheduler
 from tokenweir.engine.shapes import Json, Shape
 from tokenweir.engine.sizing import context_for_generating, measure_memory
-from tokenweir.errors import Failure, StartupError
+from tokenweir.errors import Failure, Reject, StartupError
 from tokenweir.event import Event
 from tokenweir.shapes import DONE
 
@@ -53,9 +53,11 @@ class Generator:
         request.check()
         grammar = guide = turn = None
         if constraint := constraint_in(body):
+            refuse_if_too_intricate(constraint.grammar, constraint.param)
             grammar = json.dumps({"grammars": [constraint.grammar]})
             guide = self._grammars.compile(grammar, constraint.param)
         if endpoint == "chat":
+            refuse_if_too_intricate(body.get("tools"), "tools")
             turn = self._chat.prepare(body, constraint and constraint.grammar)
             if turn.grammar not in (None, grammar):
                 param = constraint.param if constraint and not turn.plan.calls else "tools"
@@ -63,6 +65,9 @@ class Generator:
         given, param = (turn.prompt, "messages") if turn else (body.get("prompt"), "prompt")
         demanded = (request.ignore_eos and request.limit) or request.min_tokens
         prompts = self._prompts.read(given, param, reply=demanded or int(request.limit != 0))
+        if len(prompts) * (request.n or 1) > MOST_PROMPTS:
+            message = f"n times the number of prompts must be at most {MOST_PROMPTS}"
+            raise Reject(message, param="n")
         return Order(request, prompts, self._sampling(request), guide, turn)
 
     def _sampling(self, request: Request) -> Sampling:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
@@ -12,6 +14,17 @@ from tokenweir.errors import Reject
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _LONGEST_REASON = 500
+# llguidance recurses, up to 5 kB at a time, once for each of these, and an overflow is fatal.
+_MOST_PARTS = 50_000
+#: The stack that a thread needs to compile any grammar within that limit.
+STACK_SIZE = 512 * 2**20
+
+
+def refuse_if_too_intricate(source: object, param: str) -> None:
+    text = json.dumps(source)
+    if sum(map(text.count, ("{", "(", "\\n"))) > _MOST_PARTS:
+        message = f"{param} has more than {_MOST_PARTS} rules, groups and subschemas"
+        raise Reject(message, param=param, code="invalid_constraint")
 
 
 class GuideError(Exception):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tokenweir.engine.vocabulary import Vocabulary
 from tokenweir.errors import Reject
 
-_MOST_PROMPTS = 2048
+MOST_PROMPTS = 2048
 
 
 class Prompt(NamedTuple):
@@ -32,8 +32,8 @@ class PromptReader:
             raise Reject(f"{param} is required", param=param)
         if not isinstance(given, list) or not isinstance(given[0], str | list):
             return [self._read_one(given, param, param, reply)]
-        if len(given) > _MOST_PROMPTS:
-            raise Reject(f"{param} can have at most {_MOST_PROMPTS} entries", param=param)
+        if len(given) > MOST_PROMPTS:
+            raise Reject(f"{param} can have at most {MOST_PROMPTS} entries", param=param)
         return [
             self._read_one(each, param, f"{param}[{at}]", reply) for at, each in enumerate(given)
         ]

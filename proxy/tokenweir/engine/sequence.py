@@ -68,6 +68,8 @@ class Sequence:
     def score_prompt(self, logits: NDArray[np.float32], position: int) -> None:
         """`logits` has a row for each token from `position` on."""
         job = self.job
+        # After a pre-emption, some are computed again.
+        del job.prompt_scores[position:]
         following = job.prompt[position + 1 : position + 1 + len(logits)]
         for row, token in zip(logits, following, strict=False):
             job.prompt_scores.append(score(log_softmax(row), token, job.alternatives or 0))

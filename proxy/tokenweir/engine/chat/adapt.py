@@ -12,21 +12,26 @@ You can call these tools, each given with the JSON Schema of its arguments:
 
 {tools}
 
-To call a tool, write this, once for each call:
+When you need a tool, reply with only the call, in exactly this form:
 <tool_call>
 {{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
 </tool_call>
-Then stop. The result comes back between <tool_response> and </tool_response>. \
-If you need no tool, answer in plain text."""
+Otherwise, and once you have a tool's result, answer the user in plain words."""
 
 
 def with_generic_tools(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """Tools, calls and results as the plain text of system, assistant and user messages."""
     plain: list[Message] = []
+    calls = (call for message in messages for call in message.get("tool_calls", ()))
+    names = {call["id"]: call["function"]["name"] for call in calls}
     for are_results, group in itertools.groupby(messages, key=lambda m: m["role"] == "tool"):
         if are_results:
-            results = [f"<tool_response>\n{each['content']}\n</tool_response>" for each in group]
-            plain.append({"role": "user", "content": "\n".join(results)})
+            # In words: small models imitate any tag that is put around a result.
+            results = [
+                f"The result of {names.get(each['tool_call_id'], 'the tool')}:\n{each['content']}"
+                for each in group
+            ]
+            plain.append({"role": "user", "content": "\n\n".join(results)})
         else:
             plain += map(_with_calls_as_text, group)
     if not tools:

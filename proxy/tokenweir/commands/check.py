@@ -1,0 +1,15 @@
+"""load a config and its plugins; serve nothing"""
+
+import argparse
+from pathlib import Path
+
+from tokenweir.config import load_config
+from tokenweir.report import describe_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", type=Path, help="a YAML config file")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    print(f"{arguments.config} is valid\n{describe_config(load_config(arguments.config))}")

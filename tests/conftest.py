@@ -57,6 +57,7 @@ def proxy(stack, upstream, tmp_path):
         backends = {"up": {"url": upstream.url, **(backend or {})}}
         path = tmp_path / "config.yaml"
         keys = {"listen": {"port": 0}, "backends": backends, "plugins": plugins, **keys}
+        keys.setdefault("access_log", "off")
         path.write_text(yaml.safe_dump(keys, sort_keys=False))
         served = await stack.enter_async_context(running(load_config(path)))
         return await stack.enter_async_context(client_for(served.url))

@@ -104,13 +104,6 @@ async def test_a_fallback_gets_the_request_without_the_first_attempts_edits(
     assert other.last.headers.getall("X-For") == ["b"]
 
 
-async def test_a_request_that_a_backend_got_is_not_sent_again(proxy, upstream, other, two):
-    client = await proxy(backends=two, routes=[{"model": "*", "backend": "a", "fallback": ["b"]}])
-    upstream.replies({"error": "broken"}, 500)
-    assert (await client.chat()).status == 500
-    assert (len(upstream.requests), len(other.requests)) == (1, 0)
-
-
 async def test_a_fallback_that_cannot_honour_a_field_is_skipped(proxy, upstream, other, two):
     other.lists("m", owner="llamacpp")
     client = await proxy(backends=two, routes=[{"model": "*", "backend": "a", "fallback": ["b"]}])

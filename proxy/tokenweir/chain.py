@@ -14,7 +14,7 @@ import pluggy
 from tokenweir import hooks
 from tokenweir.errors import Failure, Reject, StartupError, suggest
 from tokenweir.event import Event
-from tokenweir.exchange import Exchange
+from tokenweir.exchange import Backend, Exchange
 from tokenweir.reply import Reply
 
 log = logging.getLogger("tokenweir")
@@ -72,6 +72,20 @@ class Chain:
             except Exception as error:
                 raise blame(plugin, hook, error) from None
         return None
+
+    async def pick(self, exchange: Exchange, replicas: list[Backend]) -> int:
+        """The place of the replica that the first plugin with a view chose, or else 0."""
+        for plugin, call in self.steps["on_pick"]:
+            try:
+                if inspect.isawaitable(chosen := call(exchange, replicas.copy())):
+                    chosen = await chosen
+                if chosen is not None:
+                    if chosen not in replicas:
+                        raise ValueError("on_pick must return one of `replicas`, or None")
+                    return replicas.index(chosen)
+            except Exception as error:
+                raise blame(plugin, "on_pick", error) from None
+        return 0
 
     async def outbound(self, exchange: Exchange, reply: Reply) -> Reply:
         for plugin, call in self.steps["on_response"]:

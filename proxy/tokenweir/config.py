@@ -1,20 +1,27 @@
 """The configuration file: its keys, their defaults, and the checks between them."""
 
+import importlib.util
 import json
 import os
 import re
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from tokenweir.backends import network
 from tokenweir.backends.address import Address
+from tokenweir.backends.mock_options import MockOptions
+from tokenweir.backends.queueing import Queueing
 from tokenweir.chain import Chain, Plugin
 from tokenweir.engine.options import EngineOptions, check_can_run
 from tokenweir.errors import StartupError, suggest
+from tokenweir.keys import Keys
 from tokenweir.loader import load_plugins
 from tokenweir.settings import Setting, options_of
 
+Balance = Literal["least_busy", "round_robin", "prefix"]
+AccessLogFormat = Literal["text", "json", "off"]
 Dialect = Literal[
     "auto", "openai", "vllm", "vllm-legacy", "sglang", "llamacpp", "dynamo", "ollama", "generic"
 ]
@@ -24,12 +31,33 @@ Dialect = Literal[
 class Listen:
     host: str = "127.0.0.1"
     port: int = 8000
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    #: Whoever can connect may use the keys that the proxy holds.
+    allow_anonymous: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise ValueError(f"port: must be between 0 and 65535, got {self.port}")
         if not self.host:
             raise ValueError("host: is empty; for every interface, write 0.0.0.0")
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file: needs cert_file too")
+        self.tls()
+
+    def tls(self, renewing: ssl.SSLContext | None = None) -> ssl.SSLContext | None:
+        if self.cert_file is None:
+            return None
+        context = renewing or ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            # Without a password, OpenSSL would wait for one at the terminal.
+            context.load_cert_chain(self.cert_file, self.key_file, password=b"")
+        except ssl.SSLError:
+            problem = "must be a PEM certificate, with its unencrypted key in it or in key_file"
+            raise ValueError(f"cert_file: {problem}") from None
+        except OSError as error:
+            raise ValueError(f"cert_file: cannot read it or key_file: {error.strerror}") from None
+        return context
 
 
 @dataclass
@@ -37,6 +65,7 @@ class Timeouts:
     """In seconds."""
 
     request: float = 300
+    queue: float = 30
     connect: float = 10
     first_byte: float = 3600
     idle: float = 600
@@ -50,21 +79,39 @@ class Timeouts:
 
 
 @dataclass
-class UpstreamOptions:
+class UpstreamOptions(Queueing):
     url: list[str] = field(repr=False)
     api_key: str | None = field(default=None, repr=False)
     dialect: Dialect = "auto"
     models: list[str] = field(default_factory=list)
     ca_file: Path | None = None
+    balance: Balance = "least_busy"
+    #: Whether each address of a host name is a replica.
+    resolve: bool = False
+    resolve_interval: float = 5
+    health_interval: float = 5
+    health_path: str = "/v1/models"
+    #: How many more replicas may be sent a request that failed.
+    retries: int = 2
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("retries", "health_interval"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name}: must be 0 or more")
+        if self.resolve_interval <= 0:
+            raise ValueError("resolve_interval: must be more than 0 seconds")
+        if not re.fullmatch(r"/[!-~]*", self.health_path):
+            raise ValueError("health_path: must be a path, such as /health")
         if not self.url:
             raise ValueError("url: needs at least one URL")
         try:
             self.addresses = [Address.parse(url) for url in self.url]
-            self.proxies = [network.proxy_for(address.url) for address in self.addresses]
+            self.proxies = {each.url: network.proxy_for(each.url) for each in self.addresses}
         except ValueError as error:
             raise ValueError(f"url: {error}") from None
+        if self.resolve and any(self.proxies.values()):
+            raise ValueError("resolve: cannot work through an HTTP proxy; add the host to no_proxy")
         try:
             self.tls = network.trusting(self.ca_file) if self.ca_file else None
         except ValueError as error:
@@ -73,9 +120,13 @@ class UpstreamOptions:
             self.api_key = self.api_key.strip()
             if not re.fullmatch(r"[ -~]+", self.api_key):
                 raise ValueError("api_key: is empty, or holds characters that a header cannot")
+        self.holds_key = bool(self.api_key or any(a.basic_auth or a.query for a in self.addresses))
 
 
-@dataclass
+BackendOptions = UpstreamOptions | EngineOptions | MockOptions
+
+
+@dataclass(eq=False)
 class Destination:
     backend: str
     upstream_model: str | None = None
@@ -93,13 +144,30 @@ class Route:
 @dataclass
 class Config:
     listen: Listen
-    backends: dict[str, UpstreamOptions | EngineOptions]
+    backends: dict[str, BackendOptions]
     routes: list[Route]
     chain: Chain
     passthrough: list[str]
     timeouts: Timeouts
     max_body: int
     max_loaded_models: int | None
+    keys: Keys
+    cors: list[str]
+    workers: int
+    access_log: AccessLogFormat
+    redis: str | None = field(repr=False)
+
+    def check_exposure(self) -> None:
+        """Once the command line has had its say on the host."""
+        holders = [name for name, each in self.backends.items() if getattr(each, "holds_key", 0)]
+        is_guarded = (
+            self.keys or self.listen.allow_anonymous or network.is_private(self.listen.host)
+        )
+        if holders and not is_guarded:
+            raise StartupError(
+                f"anyone who can reach {self.listen.host} could use the key of backend "
+                f"{holders[0]}; give clients `keys:`, or set `listen: {{allow_anonymous: true}}`"
+            )
 
     @property
     def chains(self) -> list[Chain]:
@@ -131,12 +199,27 @@ class _FileKeys:
     timeouts: Timeouts = field(default_factory=Timeouts)
     max_body_mib: float = 64
     max_loaded_models: int | None = None
+    keys: Setting | None = None
+    cors: list[str] = field(default_factory=list)
+    workers: int = 1
+    access_log: AccessLogFormat = "text"
+    redis: str | None = None
 
     def __post_init__(self) -> None:
         if self.max_body_mib <= 0:
             raise ValueError("max_body_mib: must be more than 0")
         if self.max_loaded_models is not None and self.max_loaded_models < 1:
             raise ValueError("max_loaded_models: must be at least 1")
+        if self.workers < 1 or (self.workers > 1 and os.name != "posix"):
+            raise ValueError("workers: must be at least 1, and on Windows exactly 1")
+        if self.redis is not None and not re.match(r"(rediss?|unix)://", self.redis):
+            raise ValueError("redis: must be a URL such as redis://localhost:6379")
+        if self.redis and not importlib.util.find_spec("redis"):
+            raise ValueError("redis: needs the `redis` extra; in a clone: pip install '.[redis]'")
+        self.cors = [origin.lower().removesuffix("/") for origin in self.cors]
+        for origin in self.cors:
+            if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/\s]+", origin):
+                raise ValueError(f"cors: {origin!r} is not an origin such as https://example.com")
         for pattern in self.passthrough:
             if not pattern.startswith(("/", "*")):
                 raise ValueError(f"passthrough: {pattern!r} is not a path; write /{pattern}")
@@ -146,10 +229,23 @@ def load_config(
     file: Path | None, *, upstream: str | None = None, model: str | None = None
 ) -> Config:
     """Read a config file and load its plugins. `upstream` or `model` stands for `backends`."""
+    return config_from(read_source(file), file, upstream=upstream, model=model)
+
+
+def read_source(file: Path | None) -> bytes:
     try:
-        source = file.read_bytes() if file else b""
+        return file.read_bytes() if file else b""
     except OSError as error:
         raise StartupError(f"cannot read {file}: {error.strerror}") from None
+
+
+def config_from(
+    source: bytes,
+    file: Path | None = None,
+    *,
+    upstream: str | None = None,
+    model: str | None = None,
+) -> Config:
     try:
         return _config(Setting.parse(source, file), upstream, model)
     except StartupError as error:
@@ -186,11 +282,16 @@ def _config(root: Setting, upstream: str | None, model: str | None) -> Config:
         keys.timeouts,
         max_body=int(keys.max_body_mib * 2**20),
         max_loaded_models=keys.max_loaded_models,
+        keys=Keys(keys.keys),
+        cors=keys.cors,
+        workers=keys.workers,
+        access_log=keys.access_log,
+        redis=keys.redis,
     )
 
 
 def _settle_preloading(
-    root: Setting, backends: dict[str, UpstreamOptions | EngineOptions], most: int | None
+    root: Setting, backends: dict[str, BackendOptions], most: int | None
 ) -> None:
     engines = [options for options in backends.values() if isinstance(options, EngineOptions)]
     if len(engines) == 1 and engines[0].preload is None:
@@ -200,9 +301,11 @@ def _settle_preloading(
         raise root.members()["max_loaded_models"][1].error(problem)
 
 
-def _backend(setting: Setting) -> UpstreamOptions | EngineOptions:
+def _backend(setting: Setting) -> BackendOptions:
     members = setting.members()
-    known = options_of(UpstreamOptions) | options_of(EngineOptions)
+    if "mock" in members:
+        return setting.build(MockOptions)
+    known = [*options_of(UpstreamOptions), *options_of(EngineOptions), "mock"]
     for name, (key, _) in members.items():
         if name not in known:
             raise key.error(f"unknown key; {suggest(name, known)}")

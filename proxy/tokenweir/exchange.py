@@ -55,6 +55,8 @@ class Backend:
     #: The replica's base URL; None for an embedded model.
     url: str | None
     identify: Identify = field(repr=False)
+    #: The requests that this worker had running there when the attempt began.
+    in_flight: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -66,7 +68,7 @@ class Exchange:
     #: The request's JSON, or `{}` when it has none.
     body: dict[str, Any] = field(default_factory=dict, repr=False)
     id: str = field(default_factory=_ids.__next__)
-    #: The name of the client's key, for a plugin that authenticates clients to set.
+    #: The name of the client's key. Without `keys:`, a plugin that authenticates may set it.
     key_name: str | None = None
     #: Set from `on_forward` onwards.
     backend: Backend | None = None
@@ -79,6 +81,8 @@ class Exchange:
     running_usage: bool = False
     #: None until `on_finish`.
     outcome: Outcome | None = None
+    #: The HTTP status that the request counts under. None until `on_finish`.
+    status: int | None = None
     _rerouted_to: str | None = field(default=None, repr=False)
 
     @property

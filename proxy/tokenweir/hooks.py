@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 import pluggy
 
 from tokenweir.event import Event
-from tokenweir.exchange import Exchange
+from tokenweir.exchange import Backend, Exchange
 from tokenweir.reply import Reply
 
 PROJECT = "tokenweir"
@@ -15,12 +15,17 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 
 @hookspec
 def on_startup() -> None:
-    """Open resources. Runs once, before the first request."""
+    """Open resources. Runs once in each worker, before this instance's first request."""
 
 
 @hookspec
 def on_request(exchange: Exchange) -> Reply | None:
     """Edit `exchange.body` and `.headers`, raise `Reject`, or answer with a `Reply`."""
+
+
+@hookspec
+def on_pick(exchange: Exchange, replicas: list[Backend]) -> Backend | None:
+    """Return the replica for the next attempt, or None to leave the choice to others."""
 
 
 @hookspec
@@ -52,6 +57,7 @@ def on_shutdown() -> None:
 HOOKS = (
     "on_startup",
     "on_request",
+    "on_pick",
     "on_forward",
     "on_response",
     "on_stream",

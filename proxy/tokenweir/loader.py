@@ -1,5 +1,6 @@
 """Turn the entries of a `plugins:` list into plugins."""
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -10,7 +11,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from tokenweir import hooks
+from tokenweir import hooks, plugin_code
 from tokenweir.chain import Chain, Plugin, describe
 from tokenweir.errors import StartupError, suggest
 from tokenweir.settings import Setting
@@ -94,21 +95,24 @@ def _split(entry: Setting) -> tuple[str, Setting]:
 
 def _load(name: str, entry: Setting, options: Setting) -> Plugin:
     point = installed().get(name)
+    built_in = point is not None and _is_built_in(point)
     try:
-        found = plugin_in(point.load() if point else _import(name, entry))
+        with contextlib.nullcontext() if built_in else plugin_code.noting_imports():
+            found = plugin_in(point.load() if point else _import(name, entry))
     except ValueError as error:
         raise entry.error(f"plugin {name} did not load: {error}") from error
     if inspect.isclass(found):
         found = options.build(found)
     elif options.members():
         raise entry.error(f"plugin {name} is not a class, so it takes no options")
-    return Plugin(name, found, built_in=point is not None and _is_built_in(point))
+    return Plugin(name, found, built_in)
 
 
 def _import(name: str, entry: Setting) -> object:
     source, _, attribute = name.rpartition(":") if ":" in name else (name, "", "")
     if source.endswith(".py"):
         path = (entry.folder / Path(source).expanduser()).resolve()
+        plugin_code.files.add(path)
         if not path.is_file():
             raise entry.error(f"there is no file {path}; paths are relative to the config file")
         module = _import_file(path)

@@ -28,7 +28,7 @@ class Meter:
         self._exchange = exchange
         self.saw_error = False
         self.gaps: TokenGaps | None = None
-        self._saw_ending = False
+        self._saw_ending = self._saw_other_event = False
         self._is_finished: dict[Any, bool] = {}
         self._last_choice: Any = 0
         self._tokens_by_choice: dict[Any, int] = {}
@@ -56,6 +56,12 @@ class Meter:
             and self._endpoint in GENERATING
             and not (self._stats.has_output or self.saw_error)
         )
+
+    @property
+    def has_said_nothing(self) -> bool:
+        """Whether another backend's stream could follow what has come, as if it were the first."""
+        ended = self._saw_other_event or any(self._is_finished.values())
+        return self._endpoint in GENERATING and not (ended or self._stats.has_output)
 
     def see_done(self) -> None:
         self._saw_ending = True
@@ -99,6 +105,7 @@ class Meter:
                     output = output or choice_has_output(choice)
         else:
             output = carries_output(chunk)
+            self._saw_other_event = True
             if "stop" in chunk and "index" in chunk:
                 self._is_finished[_count(chunk["index"]) or 0] = chunk["stop"] is True
             elif chunk.get("stop") is True or chunk.get("type") in _LAST_EVENTS:

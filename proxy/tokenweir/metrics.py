@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tokenweir.exchange import Exchange
 
 PREFIX = "tokenweir_"
+REPLICA_UP = "replica_up"
 MAX_UNLISTED_MODELS = 64
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOKEN_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 5)
@@ -125,6 +126,17 @@ class Metrics:
         self._output = series(Counter, "output_tokens_total", "Generated tokens.", *served)
         self._blank = series(Counter, "blank_replies_total", "Replies with no output.", *served)
         self.rejections = series(Counter, "rejections_total", "Refusals by plugins.", "plugin")
+        self.retries = series(Counter, "retries_total", "Attempts after the first.", "backend")
+        self.queue_time = series(
+            Histogram, "queue_seconds", "Time waiting for a place.", "backend", buckets=_SECONDS
+        )
+        by_key = ("key", "model")
+        self._key_requests = series(Counter, "key_requests_total", "Requests.", *by_key, "status")
+        self._key_input = series(Counter, "key_input_tokens_total", "Prompt tokens.", *by_key)
+        self._key_output = series(Counter, "key_output_tokens_total", "Generated tokens.", *by_key)
+        self._up = series(Gauge, REPLICA_UP, "Whether it is thought up.", "backend", "replica")
+        #: Each server's backend and URL, and whether it is up.
+        self.replicas: Callable[[], list[tuple[str, str, bool]]] = list
         self._gaps = _TokenGapCollector()
         self.registry.register(self._gaps)
         self._unlisted_models: set[str] = set()
@@ -159,5 +171,16 @@ class Metrics:
         if gaps:
             self._gaps.by_labels.setdefault(served, TokenGaps()).merge(gaps)
 
+    def record_key(self, key: str, model: str, status: int, charged: tuple[int, int]) -> None:
+        self._key_requests.labels(key, model, status).inc()
+        self._key_input.labels(key, model).inc(charged[0])
+        self._key_output.labels(key, model).inc(charged[1])
+
+    def collect(self) -> list[Metric]:
+        self._up.clear()
+        for backend, url, is_up in self.replicas():
+            self._up.labels(backend, url).set(is_up)
+        return [*self.registry.collect(), *_plugin_registry.collect()]
+
     def render(self) -> bytes:
-        return generate_latest(self.registry) + generate_latest(_plugin_registry)
+        return generate_latest(self)

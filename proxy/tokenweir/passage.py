@@ -1,14 +1,17 @@
 """One request's way through the proxy, from its first byte to `on_finish`."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 import struct
 import time
 
 from aiohttp import web
+from multidict import istr
 
-from tokenweir import access, headers, jsonio, shapes, websocket
+from tokenweir import access, headers, jsonio, origins, shapes, websocket
+from tokenweir.account import Account
 from tokenweir.backends.answer import Answer, SocketAnswer, StoredAnswer
 from tokenweir.backends.catalog import list_models
 from tokenweir.backends.routing import Router
@@ -17,15 +20,16 @@ from tokenweir.config import Config
 from tokenweir.endpoints import GENERATING, Target
 from tokenweir.errors import Failure, Reject, StreamCut
 from tokenweir.exchange import Exchange, Outcome
+from tokenweir.failover import Failover
 from tokenweir.forwarding import Forwarder
 from tokenweir.intake import Intake, read_request
 from tokenweir.meter import Meter
-from tokenweir.metrics import Metrics
-from tokenweir.relay import Relay
+from tokenweir.relay import Relay, Source
 from tokenweir.reply import Reply
-from tokenweir.usage import ExtraUsage
+from tokenweir.services import Services
 
 log = logging.getLogger("tokenweir")
+_REQUEST_ID = istr("X-Request-Id")
 _HUNG_UP = 499  # As nginx logs it.
 # Beyond this, JSON from a path that we do not know is a download.
 _LARGEST_OTHER_JSON = 8 * 2**20
@@ -36,13 +40,14 @@ class Passage:
         self,
         config: Config,
         router: Router,
-        metrics: Metrics,
+        services: Services,
         request: web.BaseRequest,
         target: Target,
     ) -> None:
         self._config = config
         self._router = router
-        self._metrics = metrics
+        self._services = services
+        self._metrics = services.metrics
         self._request = request
         self._target = target
         self._exchange = Exchange(
@@ -51,8 +56,10 @@ class Passage:
         self._meter = Meter(self._exchange)
         self._chain = config.chain
         self._model: str | None = None
+        self._request_id: str | None = None
         self._client_streams = False
-        self._extra_usage: ExtraUsage | None = None
+        self._account: Account | None = None
+        self._failover: Failover | None = None
         self._intake: Intake | None = None
         self._answer: Answer | None = None
         self._stream: web.StreamResponse | None = None
@@ -63,8 +70,13 @@ class Passage:
     async def run(self) -> web.StreamResponse:
         self._metrics.in_flight += 1
         try:
-            self._answer = answer = await self._obtain_answer()
-            return await self._deliver(answer)
+            self._answer = await self._obtain_answer()
+            while True:
+                try:
+                    return await self._deliver(self._answer)
+                except StreamCut as cut:
+                    if not await self._ask_elsewhere(cut, is_unseen=self._stream is None):
+                        raise
         except Exception as error:
             return self._fail(error)
         except asyncio.CancelledError as error:
@@ -77,35 +89,84 @@ class Passage:
             self._metrics.in_flight -= 1
             if self._answer is not None:
                 self._answer.close()
+            if self._failover is not None:
+                self._failover.close()
             if self._intake is not None:
                 self._intake.close()
             self._finish()
 
+    def cut_short(self) -> None:
+        if self._answer is not None:
+            self._answer.interrupt(StreamCut("The proxy is shutting down.", 503))
+
     async def _obtain_answer(self) -> Answer:
-        request, exchange, router = self._request, self._exchange, self._router
+        request, exchange, router, config = (
+            self._request,
+            self._exchange,
+            self._router,
+            self._config,
+        )
+        if config.cors:
+            exchange.response_headers.update(origins.cors_headers(config, request))
+        limited = None
+        if config.keys:
+            self._account = account = Account(config, exchange)
+            limited = account.key if account.key.models is not None else None
         self._intake = intake = await read_request(
-            request, exchange, self._config, needs_model=not router.is_trivial
+            request, exchange, config, needs_model=bool(limited) or not router.is_trivial
         )
         self._model = intake.model
         self._client_streams = self._wants_stream()
-        if exchange.endpoint == "models" and not router.own_listing:
+        if limited:
+            access.check_models(limited, request, exchange, intake)
+        if exchange.endpoint == "models" and (limited or not router.own_listing):
+            origins.check(config, request, any(pool.holds_key for pool in router.pools.values()))
             reply = await self._chain.inbound("on_request", exchange)
             if reply is not None:
                 return self._answer_with(reply)
             return await list_models(router, exchange)
         route = await router.route(intake.model, exchange)
         self._chain = route.chain
-        access.check(self._config, request, self._target, router.holds_key(route))
+        access.check_path(config, request, self._target, router.holds_key(route))
+        if self._account is not None:
+            await self._account.open(self._services.hub)
         reply = await route.chain.inbound("on_request", exchange)
         if reply is not None:
             return self._answer_with(reply)
         if exchange._rerouted_to is not None:
+            if limited:
+                limited.check(exchange._rerouted_to)
             route = await router.route(exchange._rerouted_to, exchange)
-            access.check(self._config, request, self._target, router.holds_key(route))
+            access.check_path(config, request, self._target, router.holds_key(route))
         forwarder = Forwarder(request, self._target, intake, exchange, self._chain)
-        answer = await forwarder.forward(router.attempts(route))
-        self._extra_usage = forwarder.extra_usage
+        self._failover = Failover(forwarder, router, route, self._metrics)
+        return await self._forward(self._failover)
+
+    async def _forward(self, failover: Failover) -> Answer:
+        answer = await failover.forward()
         return self._answer_with(answer) if isinstance(answer, Reply) else answer
+
+    async def _ask_elsewhere(self, cut: StreamCut, is_unseen: bool) -> bool:
+        """The answer broke off. If the client has seen none of it, another may take its place."""
+        assert self._answer is not None
+        self._answer.close()
+        if self._failover is None or not (self._failover.may_follow(cut) and is_unseen):
+            return False
+        self._answer = await self._forward(self._failover)
+        return True
+
+    async def _after_cut_stream(self, cut: StreamCut, is_unseen: bool) -> Source | None:
+        """The status has gone out, so only another stream will do."""
+        with contextlib.suppress(Reject):
+            if await self._ask_elsewhere(cut, is_unseen):
+                answer, _ = source = self._source()
+                is_stream = headers.media_type(answer.headers) == "text/event-stream"
+                return source if is_stream and answer.status == 200 else None
+        return None
+
+    def _source(self) -> Source:
+        assert self._answer is not None
+        return self._answer, self._failover.forwarder.extra_usage if self._failover else None
 
     def _answer_with(self, reply: Reply) -> Answer:
         """A plugin's reply as a backend would have sent it, which leaves the plugin's own as is."""
@@ -188,15 +249,19 @@ class Passage:
         return response
 
     def _with_added(self, own: headers.Headers) -> headers.Headers:
+        own.setdefault(_REQUEST_ID, self._request.headers.get(_REQUEST_ID) or self._exchange.id)
         own.update(self._exchange.response_headers)
+        self._request_id = own[_REQUEST_ID]
         return headers.sendable(own)
 
     async def _deliver_events(self, answer: Answer) -> web.StreamResponse:
         answer.headers["X-Accel-Buffering"] = "no"
         self._stream = response = web.StreamResponse(
-            status=answer.status, headers=headers.sendable(answer.headers)
+            status=answer.status, headers=self._with_added(answer.headers)
         )
-        relay = Relay(self._exchange, answer, self._meter, self._extra_usage, self._config)
+        relay = Relay(
+            self._exchange, self._source(), self._meter, self._config, self._after_cut_stream
+        )
         try:
             await relay.run(self._chain, self._request, response)
         finally:
@@ -267,11 +332,39 @@ class Passage:
     def _finish(self) -> None:
         exchange, meter = self._exchange, self._meter
         exchange.outcome, status = self._ending
+        exchange.status = status
         exchange.stats._ended = time.monotonic()
         served = exchange.outcome == "ok" or exchange.stats.has_output
         model = self._metrics.model_label(self._model, self._router.knows, served)
         self._metrics.record(exchange, model, status, meter.blank, meter.gaps)
+        if account := self._account:
+            self._metrics.record_key(account.name, model, status, account.close())
+        if self._config.access_log != "off":
+            self._services.access_log.add(self._config.access_log, self._log_entry())
         self._chain.finish(exchange)
+
+    def _log_entry(self) -> dict[str, object]:
+        exchange, stats, backend = self._exchange, self._exchange.stats, self._exchange.backend
+        attempts = self._failover.attempts if self._failover else 0
+        return {
+            "method": exchange.method,
+            "path": exchange.path,
+            "status": exchange.status,
+            "outcome": exchange.outcome,
+            "id": exchange.id,
+            "x_request_id": None if self._request_id == exchange.id else self._request_id,
+            "client": self._request.remote,
+            "key": exchange.key_name,
+            "model": self._model,
+            "backend": backend and backend.name,
+            "replica": backend and backend.url,
+            "retries": attempts - 1 if attempts > 1 else None,
+            "input_tokens": stats.input_tokens,
+            "cached_tokens": stats.cached_tokens,
+            "output_tokens": stats.output_tokens,
+            "ttft_ms": stats.ttft and round(stats.ttft * 1000),
+            "duration_ms": round(stats.duration * 1000),
+        }
 
 
 def _break_off(transport: asyncio.Transport, reset: bool) -> None:

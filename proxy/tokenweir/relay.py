@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from aiohttp import web
 
@@ -17,20 +17,23 @@ from tokenweir.meter import Meter
 from tokenweir.outlet import Outlet
 from tokenweir.usage import ExtraUsage
 
+Source = tuple[Answer, ExtraUsage | None]
+
 
 class Relay:
     def __init__(
         self,
         exchange: Exchange,
-        answer: Answer,
+        source: Source,
         meter: Meter,
-        extra_usage: ExtraUsage | None,
         config: Config,
+        after_cut: Callable[[StreamCut, bool], Awaitable[Source | None]],
     ) -> None:
+        """`after_cut` hears whether nothing has been seen, and may then find another source."""
         self._exchange = exchange
-        self._answer = answer
+        self._source = source
+        self._after_cut = after_cut
         self._meter = meter
-        self._extra_usage = extra_usage
         self._config = config
         #: Why the stream ended in an error event of ours, if it did.
         self.error: Reject | None = None
@@ -65,14 +68,14 @@ class Relay:
                 message = f"Plugin {chain.suspects('on_stream')} cancelled a read of the stream."
                 self.error = Failure(message, 500, code="plugin_error")
             # Before the last write, which a slow client may hold up: generation stops now.
-            self._answer.close()
+            self._source[0].close()
             if self.error is not None:
                 outlet.put(shapes.error_event(self._exchange.endpoint, self.error))
             self.ended = True
             await outlet.end(b"" if self.error else self._terminator)
         finally:
             outlet.close()
-            self._answer.close()
+            self._source[0].close()
             await stages.close()
             if not getattr(source, "ag_running", False):
                 await source.aclose()
@@ -85,40 +88,55 @@ class Relay:
             raise
 
     async def _events(self, outlet: Outlet) -> AsyncGenerator[Event, None]:
-        answer, meter, extra_usage = self._answer, self._meter, self._extra_usage
-        framer = sse.Framer(self._config.max_body)
-        try:
-            while True:
-                data = await answer.read()
-                now = time.monotonic()
-                for event in framer.feed(data) if data else framer.finish():
-                    if event._bytes is None:
-                        if sse.is_keepalive(event):
-                            outlet.put(event)
-                            continue
-                    elif sse.is_done(event):
-                        meter.see_done()
-                        self._terminator = event._encode()
-                        answer.expect_end()
-                        return
-                    meter.see_event(event, now)
-                    if extra_usage is None or extra_usage.hide(event):
-                        yield event
-                if not data:
-                    break
-                if not answer.at_end:
-                    outlet.note_read(now)
-                    await self._flush(outlet)
-            self._terminator = b""
-            if not meter.is_complete(answer.end_is_marked):
+        meter, terminator = self._meter, self._terminator
+        while True:
+            answer, extra_usage = self._source
+            framer = sse.Framer(self._config.max_body)
+            try:
+                while True:
+                    data = await answer.read()
+                    now = time.monotonic()
+                    for event in framer.feed(data) if data else framer.finish():
+                        if event._bytes is None:
+                            if sse.is_keepalive(event):
+                                outlet.put_keepalive(event)
+                                continue
+                        elif sse.is_done(event):
+                            meter.see_done()
+                            self._terminator = event._encode()
+                            answer.expect_end()
+                            return
+                        meter.see_event(event, now)
+                        if extra_usage is None or extra_usage.hide(event):
+                            yield event
+                    if not data:
+                        break
+                    if not answer.at_end:
+                        outlet.note_read(now)
+                        await self._flush(outlet)
+                self._terminator = b""
+                if meter.is_complete(answer.end_is_marked):
+                    return
                 raise StreamCut("The backend's stream ended before the reply was finished.")
+            except asyncio.CancelledError:
+                self._read_was_cancelled = True
+                raise
+            except StreamCut as cut:
+                self._terminator = b""
+                # After an error event of the backend's own, a second one would only hide it.
+                if meter.saw_error:
+                    return
+                if not await self._resume(cut, meter.has_said_nothing and not outlet.has_events):
+                    # Kept here, so that the client hears of it even if a plugin catches it.
+                    self.error = cut
+                    raise
+                self._terminator = terminator
+
+    async def _resume(self, cut: StreamCut, is_unseen: bool) -> bool:
+        try:
+            source = await self._after_cut(cut, is_unseen)
         except asyncio.CancelledError:
             self._read_was_cancelled = True
             raise
-        except StreamCut as cut:
-            self._terminator = b""
-            # After an error event of the backend's own, a second one would only hide it.
-            if not meter.saw_error:
-                # Kept here, so that the client hears of it even if a plugin catches it.
-                self.error = cut
-                raise
+        self._source = source or self._source
+        return source is not None

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import json
 
-from tokenweir.backends.routing import Router
+from tokenweir.backends.mock_options import MockOptions
 from tokenweir.chain import describe
 from tokenweir.config import Config, UpstreamOptions
 from tokenweir.hooks import HOOKS
@@ -12,8 +12,7 @@ from tokenweir.loader import DEFAULTS, hooks_of, installed, plugin_in
 from tokenweir.settings import options_of, type_in_words
 
 
-def describe_running(config: Config, router: Router, url: str) -> str:
-    devices = {name: pool.device for name, pool in router.pools.items()}
+def describe_running(config: Config, devices: dict[str, str | None], url: str) -> str:
     return f"tokenweir is serving on {url}/v1\n{describe_config(config, devices)}"
 
 
@@ -23,10 +22,17 @@ def describe_config(config: Config, devices: dict[str, str | None] | None = None
         if isinstance(options, UpstreamOptions):
             what = ", ".join(address.url for address in options.addresses)
             what += f" (dialect {options.dialect}{', key held' if options.api_key else ''})"
+        elif isinstance(options, MockOptions):
+            what = "mock"
         else:
             unloaded = "embedded" if options.preload else "embedded, loads on first use"
             what = f"{options.model} ({(devices or {}).get(name) or unloaded})"
         lines.append(f"  backend {name}: {what}")
+    if config.keys:
+        shared = " (limits shared through Redis)" if config.redis else ""
+        lines.append(f"  keys: {', '.join(config.keys.by_name)}{shared}")
+    if config.workers > 1:
+        lines.append(f"  workers: {config.workers}")
     lines.append(f"  chain: {config.chain}")
     for route in config.routes:
         stops = [

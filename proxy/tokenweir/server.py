@@ -1,30 +1,21 @@
-"""The listener: start everything, hand each request on, and stop in good order."""
+"""One process's HTTP server: start it, swap its config, and stop it in good order."""
 
 import asyncio
 import contextlib
-import errno
-import gc
 import logging
-import os
-import signal
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from tokenweir import headers, jsonio
-from tokenweir.backends.catalog import health, upstream_metrics
-from tokenweir.backends.routing import Router
-from tokenweir.chain import Chain
-from tokenweir.config import Config, Listen
-from tokenweir.endpoints import classify
-from tokenweir.errors import StartupError
-from tokenweir.metrics import Metrics
-from tokenweir.passage import Passage
-from tokenweir.report import describe_running
+from tokenweir import headers, listener
+from tokenweir.config import Config
+from tokenweir.proxy import Proxy
+from tokenweir.services import Services
 
-_BACKLOG = 4096
+# After the grace period, for error events to leave.
+_LAST_WORDS = 0.5
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -37,103 +28,112 @@ _http_log = logging.getLogger("tokenweir.http")
 _http_log.addFilter(_is_our_fault)
 
 
-class Proxy:
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.router = Router(config)
-        self.metrics = Metrics()
-        self.url = ""
+def http_server(
+    handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], config: Config
+) -> web.Server:
+    return web.Server(
+        handler,
+        handler_cancellation=True,
+        access_log=None,
+        auto_decompress=False,
+        logger=_http_log,
+        # This also ends a connection whose headers never finish.
+        keepalive_timeout=config.timeouts.request,
+        max_line_size=headers.MAX_LINE,
+        max_field_size=headers.MAX_LINE,
+    )
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        target = classify(request.method, request.rel_url.raw_path)
-        if target.passthrough and request.method in ("GET", "HEAD"):
-            if target.path in ("/health", "/v1/health"):
-                status, report = await health(self.router)
-                body = jsonio.dumps(report)
-                return web.Response(body=body, status=status, content_type="application/json")
-            if target.path == "/metrics":
-                theirs = await upstream_metrics(self.router, request.headers.copy())
-                plain_text = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-                return web.Response(body=self.metrics.render() + theirs, headers=plain_text)
-        return await Passage(self.config, self.router, self.metrics, request, target).run()
+
+class Server:
+    def __init__(self, config: Config, sockets: list[socket.socket], services: Services) -> None:
+        self.url = listener.url_of(config.listen, sockets)
+        self.services = services
+        self.proxy = Proxy(config, services)
+        self._sockets = sockets
+        self._port = sockets[0].getsockname()[1]
+        self._tls = config.listen.tls()
+        self._http = http_server(lambda request: self.proxy.handle(request), config)
+        self._listeners: list[asyncio.AbstractServer] = []
+        self._prepared: Proxy | None = None
+        #: Earlier configs, each with the task that closes it after its last request.
+        self._retiring: dict[Proxy, asyncio.Task[None]] = {}
+        services.metrics.replicas = lambda: self.proxy.router.standings()
+
+    async def start(self) -> None:
+        self.proxy.router.refuse_loops(self._port)
+        await self.proxy.start()
+        for each in self._sockets:
+            self._listeners.append(
+                await asyncio.get_running_loop().create_server(
+                    self._http, sock=each.dup(), ssl=self._tls, backlog=listener.BACKLOG
+                )
+            )
+            each.close()
+        await self.proxy.router.preload()
+
+    async def prepare(self, config: Config) -> None:
+        """Get another config ready beside the running one, or raise and leave no trace."""
+        proxy = Proxy(config, self.services)
+        try:
+            proxy.router.refuse_loops(self._port)
+            await proxy.start()
+            await proxy.router.preload()
+        except BaseException:
+            await proxy.close()
+            raise
+        self._prepared = proxy
+
+    async def settle(self, is_accepted: bool) -> None:
+        """Switch to the prepared config, or drop it. Requests stay with the one they began on."""
+        retired, self._prepared = self._prepared, None
+        if retired is None:
+            return
+        if is_accepted:
+            retired, self.proxy = self.proxy, retired
+            if self._tls is not None:
+                self.proxy.config.listen.tls(self._tls)
+        self._retiring[retired] = asyncio.create_task(self._retire(retired))
+
+    async def _retire(self, proxy: Proxy) -> None:
+        await proxy.finished()
+        await proxy.close()
+        del self._retiring[proxy]
+
+    async def stop(self) -> None:
+        """Running requests get the grace period. A cancellation ends that early."""
+        for accepting in self._listeners:
+            accepting.close()
+        for unused in self._sockets:
+            unused.close()
+        grace = self.proxy.config.timeouts.shutdown
+        timer = asyncio.get_running_loop().call_later(grace, self._cut_short)
+        try:
+            # Let the requests that have just arrived begin.
+            await asyncio.sleep(0)
+            self._http.pre_shutdown()
+            # aiohttp waits this long twice before it cancels a handler.
+            await self._http.shutdown((grace + _LAST_WORDS) / 2)
+            await self.settle(False)
+            await asyncio.gather(*self._retiring.values())
+        finally:
+            timer.cancel()
+            self._cut_short()
+            for proxy in (self.proxy, *self._retiring):
+                await proxy.close()
+            await self.services.close()
+
+    def _cut_short(self) -> None:
+        for proxy in (self.proxy, *self._retiring):
+            proxy.cut_short()
 
 
 @contextlib.asynccontextmanager
-async def running(config: Config) -> AsyncIterator[Proxy]:
-    """A proxy that is listening, with its embedded models loaded."""
-    async with contextlib.AsyncExitStack() as stack:
-        # First, so that a port in use is reported before minutes of downloading.
-        sockets = [stack.enter_context(listener) for listener in _bind(config.listen)]
-        proxy = Proxy(config)
-        stack.push_async_callback(proxy.router.close)
-        host, port = config.listen.host, sockets[0].getsockname()[1]
-        proxy.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        proxy.router.refuse_loops(port)
-
-        every_plugin = Chain(config.plugins)
-        await every_plugin.start()
-        stack.push_async_callback(every_plugin.notify, "on_shutdown")
-        for chain in config.chains:
-            stack.push_async_callback(chain.finished)
-
-        server = web.Server(
-            proxy.handle,
-            handler_cancellation=True,
-            access_log=None,
-            auto_decompress=False,
-            logger=_http_log,
-            # This also ends a connection whose headers never finish.
-            keepalive_timeout=config.timeouts.request,
-            max_line_size=headers.MAX_LINE,
-            max_field_size=headers.MAX_LINE,
-        )
-        # aiohttp waits this long twice before it cancels a handler.
-        runner = web.ServerRunner(server, shutdown_timeout=config.timeouts.shutdown / 2)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        for listener in sockets:
-            await web.SockSite(runner, listener.dup(), backlog=_BACKLOG).start()
-            listener.close()
-        await proxy.router.start()
-        yield proxy
-
-
-async def serve(config: Config) -> None:
-    """Serve until SIGINT or SIGTERM. A second signal does not wait for running requests."""
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    assert task is not None
-    if os.name == "posix":
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, task.cancel)
-    with contextlib.suppress(asyncio.CancelledError):
-        async with running(config) as proxy:
-            # What start-up made lives for good, so spare the collector from walking it.
-            gc.freeze()
-            gc.set_threshold(20_000)
-            print(describe_running(config, proxy.router, proxy.url), flush=True)
-            await loop.create_future()
-
-
-def _bind(listen: Listen) -> list[socket.socket]:
-    """One socket for each address of the host, as `localhost` may have two."""
-    sockets: list[socket.socket] = []
+async def running(config: Config) -> AsyncIterator[Server]:
+    """One process that is listening, with its preloaded models loaded."""
+    # First, so that a port in use is reported before minutes of downloading.
+    server = Server(config, listener.bind(config.listen), Services())
     try:
-        found = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM)
-        addresses = dict.fromkeys((family, str(address[0])) for family, *_, address in found)
-        for family, host in sorted(addresses):
-            port = sockets[0].getsockname()[1] if sockets else listen.port
-            try:
-                sockets.append(socket.create_server((host, port), family=family))
-            except OSError as error:
-                # IPv6 may be switched off though the name has such an address.
-                if not sockets or error.errno == errno.EADDRINUSE:
-                    raise
-    except OSError as error:
-        for opened in sockets:
-            opened.close()
-        if error.errno == errno.EADDRINUSE:
-            problem = "the port is in use; stop what is using it, or choose another with --port"
-        else:
-            problem = error.strerror or str(error)
-        raise StartupError(f"cannot listen on {listen.host}:{listen.port}: {problem}") from None
-    return sockets
+        await server.start()
+        yield server
+    finally:
+        await server.stop()

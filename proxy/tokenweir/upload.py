@@ -14,6 +14,7 @@ from tokenweir.config import Config
 from tokenweir.errors import Reject
 
 # The `model` field of a multipart form, as in an audio upload.
+_ANY_MODEL_FIELD = re.compile(rb"name\*?\s{0,8}=[^\r\n=]{0,16}?\bmodel\b", re.IGNORECASE)
 _FORM_MODEL = re.compile(
     rb'\r\ncontent-disposition: *form-data; *name="?model"?\r\n'
     rb"(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{0,500})\r\n",
@@ -93,6 +94,7 @@ class Upload:
         #: Why the client's side failed, if it did.
         self.error: Reject | None = None
         self.on_progress: Callable[[], None] | None = None
+        self.refuses_second_model = False
         self._reader = reader
         self._start = tempfile.SpooledTemporaryFile(4 * _PIECE)  # noqa: SIM115 (see close)
         self._model_span = (0, 0)
@@ -145,8 +147,13 @@ class Upload:
         if self._new_model:
             yield self._new_model
         start.seek(after)
+        tail = b""
         try:
             while piece := start.read(_PIECE) or await self._reader.read():
+                if self.refuses_second_model:
+                    if _ANY_MODEL_FIELD.search(window := tail + piece):
+                        raise Reject("A form must name its model once.", param="model")
+                    tail = window[-64:]
                 if self.on_progress:
                     self.on_progress()
                 yield piece

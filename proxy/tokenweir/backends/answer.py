@@ -22,12 +22,6 @@ class Ledger:
         self.open = 0
         #: Closed by us, and waiting a moment for their last bytes.
         self.lingering: weakref.WeakSet[aiohttp.ClientResponse] = weakref.WeakSet()
-        self.on_close: Callable[[], None] | None = None
-
-    def note_closed(self) -> None:
-        self.open -= 1
-        if self.on_close is not None:
-            self.on_close()
 
 
 class Answer(abc.ABC):
@@ -40,6 +34,8 @@ class Answer(abc.ABC):
     length: int | None
     #: False when only the closing of the connection ends the body, as a cut would too.
     end_is_marked = True
+    #: Called when an answer that a server is sending gets closed.
+    on_close: Callable[[], None] | None = None
 
     @abc.abstractmethod
     async def read(self) -> bytes:
@@ -61,6 +57,9 @@ class Answer(abc.ABC):
     @abc.abstractmethod
     def unread(self, data: bytes) -> None:
         """Put back what was read, for the next `read()`."""
+
+    def interrupt(self, reason: StreamCut) -> None:  # noqa: B027 (most have nothing to interrupt)
+        """Make the read that waits for the backend, or the next one, raise `reason`."""
 
     async def read_all(self, enough: float = math.inf) -> bytes:
         """The rest of the body, or less if that is more than `enough`."""
@@ -147,6 +146,9 @@ class LiveAnswer(Answer):
         finally:
             self._waiting_since = None
 
+    def interrupt(self, reason: StreamCut) -> None:
+        self._content.set_exception(reason)
+
     def _check_idle(self) -> None:
         waited = 0 if self._waiting_since is None else self._loop.time() - self._waiting_since
         if waited >= self._idle - 0.001:
@@ -166,7 +168,9 @@ class LiveAnswer(Answer):
         ledger, self._ledger = self._ledger, None
         if ledger is None:
             return
-        ledger.note_closed()
+        ledger.open -= 1
+        if self.on_close is not None:
+            self.on_close()
         if self._watchdog is not None:
             self._watchdog.cancel()
         if self._content.is_eof():
@@ -194,6 +198,6 @@ class SocketAnswer(StoredAnswer):
 
     def close(self) -> None:
         if self._ledger is not None:
-            self._ledger.note_closed()
+            self._ledger.open -= 1
             self._ledger = None
             self._handshake.close()

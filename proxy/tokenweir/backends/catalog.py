@@ -17,13 +17,15 @@ async def list_models(router: Router, exchange: Exchange) -> StoredAnswer:
     """Answer /v1/models or /v1/models/ID."""
     wanted = exchange.path[len("/v1/models/") :]
     entries = await _merged_models(router, exchange.headers)
+    entries = [entry for entry in entries if router.may_see(entry["id"], exchange)]
     json: Any = {"object": "list", "data": entries}
     if wanted:
         json = next((entry for entry in entries if entry["id"] == wanted), None)
-        if json is None and wanted in router.pools and not router.routes:
+        is_backend = wanted in router.pools and not router.routes
+        if json is None and is_backend and router.may_see(wanted, exchange):
             json = router.pools[wanted].entry(wanted)
         if json is None:
-            raise router.not_found(wanted)
+            raise router.not_found(wanted, exchange)
     return StoredAnswer(200, Headers({"Content-Type": "application/json"}), jsonio.dumps(json))
 
 

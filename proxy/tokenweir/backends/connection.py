@@ -15,6 +15,7 @@ from yarl import URL
 
 from tokenweir import headers
 from tokenweir.backends.answer import Answer, Ledger, LiveAnswer, SocketAnswer
+from tokenweir.backends.discovery import Pinned
 from tokenweir.config import Config
 from tokenweir.errors import Failure, Unreachable
 from tokenweir.headers import Headers
@@ -57,17 +58,21 @@ class Connection:
         socket_path: str | None = None,
         tls: ssl.SSLContext | None = None,
         proxy: URL | None = None,
+        pinned: str = "",
     ) -> None:
+        """`pinned` is an IP address to use in place of the URL's host name."""
         self._name = f"Backend {name}"
         self._timeouts = config.timeouts
         self._max_message = config.max_body
         self._proxy = proxy
         self.answers = Ledger()
+        resolver = Pinned(pinned) if pinned else None
+        tcp: dict[str, Any] = {"limit": 0, "ssl": tls or True, "resolver": resolver}
         connector: aiohttp.BaseConnector
         if socket_path:
             connector = aiohttp.UnixConnector(socket_path, limit=0)
         else:
-            connector = _Pool(limit=0, keepalive_timeout=KEEP_IDLE_CONNECTIONS, ssl=tls or True)
+            connector = _Pool(keepalive_timeout=KEEP_IDLE_CONNECTIONS, **tcp)
         self._connector = connector
         new_session = functools.partial(
             aiohttp.ClientSession,
@@ -83,7 +88,7 @@ class Connection:
         self._session = new_session()
         self._socket_session = new_session(middlewares=[_refuse_redirect], connector_owner=False)
         self._unpooled_session = new_session(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls or True)
+            connector=aiohttp.TCPConnector(force_close=True, **tcp)
         )
 
     async def request(

@@ -35,6 +35,12 @@ def trusting(ca_file: Path) -> ssl.SSLContext:
         raise ValueError(f"cannot read {ca_file}: {error.strerror}") from None
 
 
+def is_private(host: str) -> bool:
+    """Whether a listener on this host can be reached from this machine alone."""
+    address = _address(host)
+    return _is_loopback(host) and not (address and address.is_unspecified)
+
+
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         # inet_aton also reads short forms such as 127.1.

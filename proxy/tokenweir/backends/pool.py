@@ -1,78 +1,162 @@
-"""A backend: its replicas, and the models that it lists."""
+"""A backend: its replicas, their health, and the models that it lists."""
 
+import asyncio
 import contextlib
+import logging
 from typing import Any
 
+from tokenweir.backends.address import Address
+from tokenweir.backends.balancing import Balancer
 from tokenweir.backends.connection import Connection
 from tokenweir.backends.dialects import models_in
+from tokenweir.backends.discovery import addresses_of
+from tokenweir.backends.embedded import Engine
+from tokenweir.backends.mock import MockReplica
+from tokenweir.backends.mock_options import MockOptions
 from tokenweir.backends.replica import Replica
-from tokenweir.backends.residency import Residency
-from tokenweir.backends.supervisor import Engine
-from tokenweir.config import Config
+from tokenweir.config import Config, UpstreamOptions
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import Failure
 from tokenweir.headers import Headers
 from tokenweir.reply import Reply
+from tokenweir.shared.hub import Hub
+
+log = logging.getLogger("tokenweir")
+_CHECK_EJECTED = 1.0
 
 
 class Pool:
-    def __init__(self, name: str, config: Config, residency: Residency) -> None:
-        options = config.backends[name]
+    def __init__(self, name: str, config: Config) -> None:
         self.name = name
-        self.replicas: list[Replica]
-        if isinstance(options, EngineOptions):
-            self.replicas = [Engine(name, options, config, residency)]
-            self.declared_models = [options.model_id]
-        else:
-            self.replicas = []
-            for address, proxy in zip(options.addresses, options.proxies, strict=True):
-                connection = Connection(name, config, tls=options.tls, proxy=proxy)
-                self.replicas.append(
-                    Replica(name, address, connection, options.api_key, options.dialect)
-                )
-            self.declared_models = options.models
-        self.holds_key = any(replica.holds_key for replica in self.replicas)
+        self.options = options = config.backends[name]
+        self._config = config
+        self.replicas: list[Replica] = []
+        self.declared_models: list[str] = []
         #: What the server listed when it was last asked.
         self.listed_models: list[str] = []
         self.listing_failed = False
-        self._turn = 0
+        self.is_embedded = isinstance(options, EngineOptions)
+        self.retries = 0
+        self.max_concurrent: int | None = getattr(options, "max_concurrent", None)
+        self._balancer = Balancer("least_busy")
+        self._checks: dict[Replica, asyncio.Task[None]] = {}
+        self._following: asyncio.Task[None] | None = None
+        #: No longer resolved to, and finishing what they have.
+        self._leaving: list[Replica] = []
+        if isinstance(options, EngineOptions):
+            self.declared_models = [options.model_id]
+        elif isinstance(options, MockOptions):
+            self.replicas = [MockReplica(name, options, config)]
+        else:
+            self.replicas = [self._upstream(options, address) for address in options.addresses]
+            self.declared_models, self.retries = options.models, options.retries
+            self._balancer = Balancer(options.balance)
+        self.holds_key = any(replica.holds_key for replica in self.replicas)
 
-    @property
-    def is_embedded(self) -> bool:
-        return isinstance(self.replicas[0], Engine)
+    def _upstream(self, options: UpstreamOptions, address: Address, at: str = "") -> Replica:
+        proxy = options.proxies[address.url]
+        connection = Connection(self.name, self._config, tls=options.tls, proxy=proxy, pinned=at)
+        replica = Replica(self.name, address, connection, options.api_key, options.dialect, at)
+        replica.health_path = options.health_path
+        return replica
 
-    @property
-    def device(self) -> str | None:
-        engine = self.replicas[0]
-        return engine.process.device if isinstance(engine, Engine) else None
+    async def start(self, hub: Hub, has_fallback: bool) -> None:
+        options = self.options
+        if isinstance(options, EngineOptions):
+            kept = await hub.keep_engine(self.name, options, self._config.max_loaded_models)
+            self.replicas = [Engine(self.name, options, self._config, hub, kept)]
+        elif isinstance(options, MockOptions):
+            return
+        elif options.resolve:
+            await self._resolve(options)
+            self._following = asyncio.create_task(self._follow_names(options))
+        elif has_fallback or len(self.replicas) > 1:
+            self._start_checks(options)
+
+    def _start_checks(self, options: UpstreamOptions) -> None:
+        for replica in self.replicas if options.health_interval else ():
+            if replica not in self._checks:
+                replica.standing.is_checked = True
+                self._checks[replica] = asyncio.create_task(_keep_checking(replica, options))
+
+    async def _follow_names(self, options: UpstreamOptions) -> None:
+        while True:
+            await asyncio.sleep(options.resolve_interval)
+            for replica in [each for each in self._leaving if not each.load]:
+                self._leaving.remove(replica)
+                await replica.close()
+            await self._resolve(options)
+
+    async def _resolve(self, options: UpstreamOptions) -> None:
+        """A name that does not resolve keeps the replicas that it had."""
+        for address in options.addresses:
+            if not (found := await addresses_of(address.url)):
+                continue
+            had = {each.pinned: each for each in self.replicas if each.address is address}
+            if had.keys() == set(found):
+                continue
+            log.info("Backend %s: %s is at %s", self.name, address.url, ", ".join(found))
+            has = [
+                had.pop(at) if at in had else self._upstream(options, address, at) for at in found
+            ]
+            self.replicas = [each for each in self.replicas if each.address is not address] + has
+            self._leaving += had.values()
+            for gone in self._checks.keys() & had.values():
+                self._checks.pop(gone).cancel()
+        self._start_checks(options)
+
+    async def close(self) -> None:
+        tasks = [*self._checks.values(), *filter(None, [self._following])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(replica.close() for replica in self.replicas + self._leaving))
 
     def serves(self, model: str) -> bool:
         return model in self.declared_models or model in self.listed_models
 
-    def least_busy_first(self) -> list[Replica]:
-        if len(self.replicas) == 1:
-            return self.replicas
-        # Equally busy replicas take turns.
-        self._turn = turn = (self._turn + 1) % len(self.replicas)
-        return sorted(self.replicas[turn:] + self.replicas[:turn], key=Replica.busyness)
+    def in_order(self, replicas: list[Replica], body: dict[str, Any]) -> list[Replica]:
+        return self._balancer.order(replicas, body) if len(replicas) > 1 else replicas
 
     async def models(self, client: Headers) -> list[dict[str, Any]]:
-        """What the first replica to answer lists now, and what the config says that it has."""
-        entries = []
-        self.listing_failed = True
-        for replica in self.least_busy_first():
-            with contextlib.suppress(Failure):
-                entries = self.remember(await replica.get("/v1/models", client))
-                break
+        """What the healthy replicas list now, and what the config says that they have."""
+        asked = [each for each in self.replicas if not each.standing.is_ejected] or self.replicas
+        listings = await asyncio.gather(*(_listing(replica, client) for replica in asked))
+        entries = self.remember(*filter(None, listings))
         named = {entry["id"] for entry in entries}
         return entries + [self.entry(model) for model in self.declared_models if model not in named]
 
-    def remember(self, listing: Reply) -> list[dict[str, Any]]:
-        entries = models_in(listing)
-        self.listing_failed = listing.status != 200
+    def remember(self, *listings: Reply) -> list[dict[str, Any]]:
+        """Where replicas differ on a model's context, the shortest is all that can be promised."""
+        merged: dict[str, dict[str, Any]] = {}
+        for entry in (entry for listing in listings for entry in models_in(listing)):
+            kept = merged.setdefault(entry["id"], dict(entry))
+            if lengths := [n for n in (_context_of(entry), _context_of(kept)) if n]:
+                kept["max_model_len"] = min(lengths)
+        self.listing_failed = not any(listing.status == 200 for listing in listings)
         if not self.listing_failed:
-            self.listed_models = [entry["id"] for entry in entries]
-        return entries
+            self.listed_models = list(merged)
+        return list(merged.values())
 
     def entry(self, model: str) -> dict[str, Any]:
         return {"id": model, "object": "model", "created": 0, "owned_by": self.name}
+
+
+async def _keep_checking(replica: Replica, options: UpstreamOptions) -> None:
+    while True:
+        await replica.check()
+        interval = options.health_interval
+        await asyncio.sleep(interval if replica.standing.is_up else min(interval, _CHECK_EJECTED))
+
+
+async def _listing(replica: Replica, client: Headers) -> Reply | None:
+    with contextlib.suppress(Failure):
+        return await replica.get("/v1/models", client)
+    return None
+
+
+def _context_of(entry: dict[str, Any]) -> int | None:
+    """As vLLM and SGLang, Dynamo, hosted APIs or llama.cpp report it."""
+    meta = entry["meta"] if isinstance(entry.get("meta"), dict) else {}
+    spellings = [entry.get(name) for name in ("max_model_len", "context_window", "context_length")]
+    return next((n for n in (*spellings, meta.get("n_ctx")) if type(n) is int and n > 0), None)

@@ -4,11 +4,14 @@ import asyncio
 import logging
 import time
 
+from yarl import URL
+
 from tokenweir import headers
 from tokenweir.backends.address import Address
 from tokenweir.backends.answer import Answer
 from tokenweir.backends.connection import Connection
 from tokenweir.backends.dialects import recognise
+from tokenweir.backends.standing import Standing
 from tokenweir.endpoints import Target
 from tokenweir.errors import Failure, Unreachable
 from tokenweir.headers import Headers
@@ -17,7 +20,6 @@ from tokenweir.upload import Upload
 
 log = logging.getLogger("tokenweir")
 _PROBE_TIMEOUT = 3.0
-_AVOID_AFTER_FAILURE = 5.0
 # A server can be swapped between two requests with no outage that we notice.
 _TRUST_DIALECT = 60.0
 _RETRY_UNKNOWN_DIALECT = 10.0
@@ -31,16 +33,20 @@ class Replica:
         connection: Connection,
         api_key: str | None = None,
         dialect: str = "auto",
+        pinned: str = "",
     ) -> None:
         self.backend_name = backend_name
         self.address = address
-        self.url: str | None = address.url
+        #: The one address of the host name's that this stands for, if any.
+        self.pinned = pinned
+        self.url: str | None = str(URL(address.url).with_host(pinned)) if pinned else address.url
+        self.standing = Standing(f"Backend {backend_name} at {self.url}")
+        self.health_path = "/v1/models"
         self.holds_key = bool(api_key or address.basic_auth or address.query)
         #: Requests on their way here that have no answer yet.
         self.in_flight = 0
         self._connection = connection
         self._api_key = api_key
-        self._failed_at: float | None = None
         self._dialect_is_set = dialect != "auto"
         self._dialect = dialect if self._dialect_is_set else None
         self._identify_after = 0.0
@@ -49,11 +55,10 @@ class Replica:
         self._probe_failure: Unreachable | None = None
         self._key_was_refused = False
 
-    def busyness(self) -> tuple[bool, int]:
-        """Sorts the replica to try first to the front."""
-        failed_at = self._failed_at
-        avoided = failed_at is not None and time.monotonic() - failed_at < _AVOID_AFTER_FAILURE
-        return avoided, self.in_flight + self._connection.answers.open
+    @property
+    def load(self) -> int:
+        """The requests that it has, or is about to."""
+        return self.in_flight + self._connection.answers.open
 
     async def send(
         self, method: str, target: Target, query: str, sent: Headers, body: bytes | Upload
@@ -72,11 +77,18 @@ class Replica:
             answer.close()
 
     async def is_ready(self) -> bool:
+        return await self.check()
+
+    async def check(self) -> bool:
+        """Any answer short of a 5xx passes, since the server may want a key that we lack."""
+        passed = was_slow = False
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT):
-                return (await self.get("/v1/models", Headers())).status < 500
-        except (Failure, TimeoutError):
-            return False
+                passed = (await self.get(self.health_path, Headers())).status < 500
+        except (Failure, TimeoutError) as error:
+            was_slow = not isinstance(error, Failure) or error.status == 504
+        self.standing.note_check(passed, was_slow)
+        return passed
 
     async def identify(self, client: Headers, insist: bool = True) -> str | None:
         """The server's dialect. Unless told to `insist`, a recent failure to learn it stands."""
@@ -130,21 +142,18 @@ class Replica:
         try:
             answer = await self._connection.request(method, url, sent, body, patience)
         except Failure as failure:
-            if self._failed_at is None:
-                log.warning("%s (%s)", failure.message, self.url or "embedded")
-            self._failed_at = time.monotonic()
+            if isinstance(failure, Unreachable):
+                self.standing.note_gone(failure.message)
+            elif patience is None:
+                self.standing.eject(failure.message)
             # A slow server is still the same server.
             if failure.status == 502 and not self._dialect_is_set:
                 self._dialect, self._identify_after = None, 0.0
             raise
-        self._failed_at = None
         if answer.status == 502 and patience is None:
             # A gateway in between is reporting the outage.
             self._identify_after = 0.0
         return answer
-
-    async def start(self) -> None:
-        """Get ready to serve. A server that someone else runs needs nothing."""
 
     async def close(self) -> None:
         await self._connection.close()

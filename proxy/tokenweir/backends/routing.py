@@ -4,22 +4,27 @@ import asyncio
 import time
 from fnmatch import fnmatchcase
 
+from tokenweir.backends.embedded import Engine
 from tokenweir.backends.pool import Pool
 from tokenweir.backends.replica import Replica
-from tokenweir.backends.residency import Residency
 from tokenweir.config import Config, Destination, Route
 from tokenweir.errors import Reject, StartupError
 from tokenweir.exchange import Exchange
 from tokenweir.headers import Headers
+from tokenweir.shared.hub import Hub
+from tokenweir.shared.lease import Lease
 
 _RELIST, _RELIST_ON_MISS = 10.0, 1.0
 _MODELS_IN_MESSAGE = 30
+_QUEUE_A_PLACE = 4
 
 
 class Router:
-    def __init__(self, config: Config) -> None:
-        residency = Residency(config.max_loaded_models)
-        self.pools = {name: Pool(name, config, residency) for name in config.backends}
+    def __init__(self, config: Config, hub: Hub) -> None:
+        self._hub = hub
+        self._keys = config.keys
+        self._queue_patience = config.timeouts.queue
+        self.pools = {name: Pool(name, config) for name in config.backends}
         self.routes = config.routes
         self._direct = {name: Route([], [Destination(name)], config.chain) for name in self.pools}
         self._sole = next(iter(self._direct.values())) if len(self.pools) == 1 else None
@@ -36,7 +41,8 @@ class Router:
     def own_listing(self) -> Pool | None:
         """The server whose /v1/models can be relayed as it is, there being nothing to merge."""
         pool = next(iter(self.pools.values()))
-        return pool if self.is_trivial and not pool.declared_models else None
+        is_alone = self.is_trivial and len(pool.replicas) == 1
+        return pool if is_alone and not pool.declared_models else None
 
     def knows(self, model: str) -> bool:
         """Whether the config or a backend names this model, rather than only a client."""
@@ -72,7 +78,7 @@ class Router:
         if route is None and model is None and exchange.endpoint == "other":
             route = self._sole
         if route is None:
-            raise self.not_found(model)
+            raise self.not_found(model, exchange)
         return route
 
     async def _relist(self) -> None:
@@ -81,13 +87,17 @@ class Router:
         await asyncio.gather(*(pool.models(Headers()) for pool in upstreams))
         self._listed_at = time.monotonic()
 
-    def not_found(self, model: str | None) -> Reject:
+    def may_see(self, model: str, exchange: Exchange) -> bool:
+        key = self._keys.by_name.get(exchange.key_name or "")
+        return key is None or key.allows(model)
+
+    def not_found(self, model: str | None, exchange: Exchange) -> Reject:
         names = [each for route in self.routes for each in route.models] or [
             each
             for pool in self.pools.values()
             for each in (pool.name, *pool.declared_models, *pool.listed_models)
         ]
-        names = list(dict.fromkeys(names))
+        names = [name for name in dict.fromkeys(names) if self.may_see(name, exchange)]
         shown = ", ".join(names[:_MODELS_IN_MESSAGE])
         more = " and more (see /v1/models)" if len(names) > _MODELS_IN_MESSAGE else ""
         if silent := [name for name, pool in self.pools.items() if pool.listing_failed]:
@@ -98,13 +108,15 @@ class Router:
     def holds_key(self, route: Route) -> bool:
         return any(self.pools[stop.backend].holds_key for stop in route.destinations)
 
-    def attempts(self, route: Route) -> list[tuple[Replica, str | None]]:
-        """Each replica to try, in order, with the name that the model has there."""
-        return [
-            (replica, stop.upstream_model)
-            for stop in route.destinations
-            for replica in self.pools[stop.backend].least_busy_first()
-        ]
+    def standings(self) -> list[tuple[str, str, bool]]:
+        """Each server's backend and URL, and whether it is thought to be up."""
+        return [(r.backend_name, r.url, r.standing.is_up) for r in self.replicas if r.url]
+
+    async def take_place(self, pool: Pool, client: str) -> Lease:
+        limit = pool.max_concurrent or 0
+        max_queue: int | None = getattr(pool.options, "max_queue", None)
+        max_queue = _QUEUE_A_PLACE * limit if max_queue is None else max_queue
+        return await self._hub.take_place(pool.name, client, limit, max_queue, self._queue_patience)
 
     def refuse_loops(self, port: int) -> None:
         for replica in self.replicas:
@@ -115,10 +127,21 @@ class Router:
                 )
 
     async def start(self) -> None:
+        covered = {stop.backend for route in self.routes for stop in route.destinations[:-1]}
+        for name, pool in self.pools.items():
+            await pool.start(self._hub, has_fallback=name in covered)
+
+    async def preload(self) -> None:
         for replica in self.replicas:
-            await replica.start()
+            if isinstance(replica, Engine):
+                await replica.preload()
+
+    async def devices(self) -> dict[str, str | None]:
+        """Where and how each embedded model runs, if it has been loaded."""
+        engines = [replica for replica in self.replicas if isinstance(replica, Engine)]
+        return {each.backend_name: (await each.state()).device for each in engines}
 
     async def close(self) -> None:
         if self._listing is not None:
             self._listing.cancel()
-        await asyncio.gather(*(replica.close() for replica in self.replicas))
+        await asyncio.gather(*(pool.close() for pool in self.pools.values()))

@@ -12,4 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    print(f"{arguments.config} is valid\n{describe_config(load_config(arguments.config))}")
+    config = load_config(arguments.config)
+    config.check_exposure()
+    print(f"{arguments.config} is valid\n{describe_config(config)}")

@@ -5,30 +5,20 @@ It writes one line of JSON to stdout, with `device` and `context` once it is ser
 """
 
 import asyncio
-import contextlib
 import gc
 import json
 import logging
 import os
-import signal
+import shutil
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from tokenweir import eventloop
+from tokenweir import child, eventloop
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import StartupError
-
-
-def _exit_with_parent(socket_path: str) -> None:
-    os.read(0, 1)
-    with contextlib.suppress(OSError):
-        os.unlink(socket_path)
-    with contextlib.suppress(OSError):
-        os.rmdir(os.path.dirname(socket_path))
-    os._exit(0)
 
 
 def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]) -> NoReturn:
@@ -66,9 +56,7 @@ def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]
 def main() -> None:
     socket_path, options = sys.argv[1], EngineOptions(**json.loads(sys.argv[2]))
     options.chat_template = options.chat_template and Path(options.chat_template)
-    threading.Thread(target=_exit_with_parent, args=(socket_path,), daemon=True).start()
-    # A service manager signals every process at once, and the proxy may still be draining.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    child.tie_to_parent(lambda: shutil.rmtree(os.path.dirname(socket_path), ignore_errors=True))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("tokenweir").setLevel(logging.INFO)
     logging.getLogger("gguf").setLevel(logging.ERROR)

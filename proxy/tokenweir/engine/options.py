@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from tokenweir.backends.queueing import Queueing
+
 HUB_SOURCE = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<file>.+\.gguf))?")
 #: What the engine answers, by the path that is POSTed to.
 ENDPOINTS = {
@@ -22,7 +24,7 @@ _NEEDED_MODULES = ("llama_cpp", "gguf", "huggingface_hub", "jinja2", "llguidance
 
 
 @dataclass
-class EngineOptions:
+class EngineOptions(Queueing):
     model: str
     gpu_layers: int | Literal["auto"] = "auto"
     #: Each GPU's share of the model.
@@ -46,6 +48,7 @@ class EngineOptions:
     idle_unload: float | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if isinstance(value, int) and value < least:

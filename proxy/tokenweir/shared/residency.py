@@ -15,8 +15,8 @@ class Loadable(Protocol):
 
 
 class Residency:
-    def __init__(self, limit: int | None) -> None:
-        self._limit = limit or math.inf
+    def __init__(self) -> None:
+        self.limit: int | None = None
         #: Loaded or loading, least recently used first.
         self._resident: list[Loadable] = []
         self._line: list[tuple[Loadable, asyncio.Future[None]]] = []
@@ -51,6 +51,13 @@ class Residency:
             self._unload(model)
             self._advance()
 
+    def forget(self, model: Loadable) -> None:
+        """It has been closed for good."""
+        if model in self._resident:
+            self._resident.remove(model)
+        del self._users[model]
+        self._advance()
+
     def _unload(self, model: Loadable) -> None:
         self._resident.remove(model)
         self.unloading.add(task := model.unload())
@@ -78,7 +85,7 @@ class Residency:
         self._line = [(model, turn) for model, turn in line if not turn.done()]
 
     def _find_room(self, making_way: list[Loadable]) -> bool:
-        if len(self._resident) < self._limit:
+        if len(self._resident) < (self.limit or math.inf):
             return True
         staying = [model for model in self._resident if model not in making_way]
         if unused := [model for model in staying if not self._users[model]]:

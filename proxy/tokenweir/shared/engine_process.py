@@ -5,13 +5,13 @@ import contextlib
 import dataclasses
 import json
 import logging
-import sys
 import time
 from asyncio.subprocess import PIPE, Process
 
-from tokenweir.backends.residency import Residency
+from tokenweir import child
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import StartupError
+from tokenweir.shared.residency import Residency
 
 log = logging.getLogger("tokenweir")
 _MAX_BACKOFF = 30.0
@@ -84,19 +84,12 @@ class EngineProcess:
             if self._residency.unloading:
                 await asyncio.wait(self._residency.unloading)
             log.info("Backend %s is loading %s", self._name, self._options.model)
-            # The engine exits when its stdin closes, so it cannot outlive us. Its own session
-            # keeps Ctrl-C from reaching it while requests drain.
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "tokenweir.engine", self._socket_path, options),
-                stdin=PIPE,
-                stdout=PIPE,
-                start_new_session=True,
-            )
-            stack.push_async_callback(_kill, process)
+            process = await child.spawn("tokenweir.engine", self._socket_path, options, stdout=PIPE)
+            stack.push_async_callback(child.kill, process)
             assert process.stdout is not None
             report = json.loads(await process.stdout.readline() or "{}")
         if "device" not in report:
-            ending = _ending(await process.wait())
+            ending = await child.ending(process)
             raise StartupError(report.get("error") or f"the engine {ending} while loading")
         if not self._options.preload:
             log.info("Backend %s has loaded its model, %s", self._name, report["device"])
@@ -114,7 +107,7 @@ class EngineProcess:
 
     async def _watch(self, process: Process) -> None:
         started = time.monotonic()
-        ending = _ending(await process.wait())
+        ending = await child.ending(process)
         self.is_serving = False
         if time.monotonic() - started > _STABLE_AFTER:
             self._backoff = 0.0
@@ -123,13 +116,3 @@ class EngineProcess:
         )
         self._not_before = time.monotonic() + self._backoff
         self._backoff = min(max(2 * self._backoff, 0.5), _MAX_BACKOFF)
-
-
-async def _kill(process: Process) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        process.kill()
-    await process.wait()
-
-
-def _ending(status: int) -> str:
-    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

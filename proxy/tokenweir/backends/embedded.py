@@ -1,0 +1,105 @@
+"""The embedded engine as a replica. The hub runs it, and this talks to its socket."""
+
+import asyncio
+import time
+
+from tokenweir import jsonio
+from tokenweir.backends.address import Address
+from tokenweir.backends.answer import Answer, StoredAnswer
+from tokenweir.backends.connection import Connection
+from tokenweir.backends.replica import Replica
+from tokenweir.backends.standing import Standing
+from tokenweir.config import Config
+from tokenweir.engine.options import ENDPOINTS, EngineOptions
+from tokenweir.errors import Reject, Unreachable
+from tokenweir.headers import Headers
+from tokenweir.shared.engines import EngineState
+from tokenweir.shared.hub import Hub
+from tokenweir.shared.lease import Lease
+from tokenweir.upload import Upload
+
+# A dead engine's socket refuses connections a moment before the hub hears of the death.
+_NOTICE_DEATH = 0.1
+
+
+class Engine(Replica):
+    def __init__(
+        self, name: str, options: EngineOptions, config: Config, hub: Hub, kept: Lease
+    ) -> None:
+        """`kept` is from `hub.keep_engine`."""
+        self._identity, socket_path = kept.value
+        connection = Connection(name, config, socket_path=socket_path)
+        super().__init__(name, Address.parse("http://engine"), connection, dialect="tokenweir")
+        self.url, self.standing = None, Standing(f"Backend {name}")
+        self._options = options
+        self._hub = hub
+        self._kept = kept
+        self._patience = config.timeouts.first_byte
+        self._created = int(time.time())
+
+    async def preload(self) -> None:
+        if self._options.preload:
+            await self._hub.preload_engine(self._identity)
+
+    async def state(self) -> EngineState:
+        return await self._hub.engine_state(self._identity)
+
+    async def is_ready(self) -> bool:
+        return (await self.state()).is_ready
+
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        query: str,
+        sent: Headers,
+        body: bytes | Upload,
+        patience: float | None = None,
+    ) -> Answer:
+        if method != "POST" or path not in ENDPOINTS:
+            return await self._answer_unloaded(method, path)
+        try:
+            return await self._post(path, sent, body)
+        except Unreachable as failure:
+            if failure.code != "backend_unreachable":
+                raise
+        await asyncio.sleep(_NOTICE_DEATH)
+        return await self._post(path, sent, body)
+
+    async def _post(self, path: str, sent: Headers, body: bytes | Upload) -> Answer:
+        try:
+            async with asyncio.timeout(self._patience):
+                loaded = await self._hub.use_engine(self._identity)
+        except TimeoutError:
+            message = f"Backend {self.backend_name} is still waiting to load its model."
+            raise Unreachable(message, 503, code="model_loading") from None
+        try:
+            answer = await super()._request("POST", path, "", sent, body)
+        except BaseException:
+            loaded.release()
+            raise
+        answer.on_close = loaded.release
+        return answer
+
+    async def _answer_unloaded(self, method: str, path: str) -> Answer:
+        """What needs no model must neither load one nor keep one loaded."""
+        if (method, path) == ("GET", "/v1/models"):
+            status, json = 200, {"object": "list", "data": [await self._listing()]}
+        else:
+            served = ", ".join(each for each in ENDPOINTS if each.startswith("/v1/"))
+            message = f"The embedded engine has no {method} {path[:200]}; it answers POST {served}."
+            refusal = Reject(message, 404, code="unknown_url")
+            if path in ("/v1/responses", "/v1/messages"):
+                refusal = Reject(message, 400, "model", "unsupported_parameter")
+            status, json = refusal.status, refusal.json
+        headers = Headers({"Content-Type": "application/json"})
+        return StoredAnswer(status, headers, jsonio.dumps(json))
+
+    async def _listing(self) -> dict[str, object]:
+        context = (await self.state()).context
+        named = {"id": self._options.model_id, "object": "model", "created": self._created}
+        return {**named, "owned_by": "tokenweir", **({"max_model_len": context} if context else {})}
+
+    async def close(self) -> None:
+        await super().close()
+        self._kept.release()

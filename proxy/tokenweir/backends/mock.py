@@ -1,0 +1,193 @@
+"""A backend that needs no model: it says the prompt back, a word to a token."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import collections
+import contextlib
+import hashlib
+import math
+import re
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tokenweir import jsonio, shapes
+from tokenweir.backends.address import Address
+from tokenweir.backends.answer import Answer, StoredAnswer
+from tokenweir.backends.connection import Connection
+from tokenweir.backends.replica import Replica
+from tokenweir.chunking import events_of
+from tokenweir.content import carries_output
+from tokenweir.endpoints import GENERATING, classify
+from tokenweir.errors import Reject, StreamCut
+from tokenweir.exchange import Exchange
+from tokenweir.headers import Headers
+from tokenweir.text.places import request_texts
+from tokenweir.upload import Upload
+
+if TYPE_CHECKING:  # It imports MockOptions.
+    from tokenweir.config import Config
+
+Json = dict[str, Any]
+#: Bytes to send, seconds to wait, or something to do.
+Step = bytes | float | Callable[[], None]
+_MAX_CHOICES = 128
+# A prompt of megabytes, said back by every choice, would be gigabytes of chunks.
+_MAX_WORDS = 16_384
+
+
+@dataclass
+class MockOptions:
+    mock: bool
+    reply: str | None = None
+    tokens_per_second: float | None = None
+
+    def __post_init__(self) -> None:
+        if not self.mock:
+            raise ValueError("mock: must be true; for a real backend, give url or model instead")
+        if self.tokens_per_second is not None and self.tokens_per_second <= 0:
+            raise ValueError("tokens_per_second: must be more than 0")
+
+
+class PlayedAnswer(StoredAnswer):
+    """An answer whose body comes step by step."""
+
+    def __init__(self, status: int, headers: Headers, steps: Iterable[Step], idle: float) -> None:
+        super().__init__(status, headers, b"")
+        self.length = None
+        #: What has not been played. Once closed, it is what the backend was spared.
+        self.steps = collections.deque(steps)
+        self._idle = idle
+        self._interruption: asyncio.Future[StreamCut] = asyncio.get_running_loop().create_future()
+
+    async def read(self) -> bytes:
+        data = await super().read()
+        while not data and self.steps:
+            step = self.steps[0]
+            await self._wait(step if isinstance(step, float) else 0)
+            self.steps.popleft()
+            if isinstance(step, bytes):
+                data = step
+            elif callable(step):
+                step()
+        return data
+
+    async def _wait(self, seconds: float) -> None:
+        if seconds:
+            await asyncio.wait([self._interruption], timeout=min(seconds, self._idle))
+        else:
+            await asyncio.sleep(0)
+        if self._interruption.done():
+            raise self._interruption.result()
+        if seconds > self._idle:
+            raise StreamCut(f"The backend sent nothing for {self._idle:g} s (timeouts.idle).", 504)
+
+    @property
+    def at_end(self) -> bool:
+        return super().at_end and not self.steps
+
+    def interrupt(self, reason: StreamCut) -> None:
+        with contextlib.suppress(asyncio.InvalidStateError):
+            self._interruption.set_result(reason)
+
+
+class MockReplica(Replica):
+    def __init__(self, name: str, options: MockOptions, config: Config) -> None:
+        address, connection = Address.parse("http://mock"), Connection(name, config)
+        super().__init__(name, address, connection, dialect="generic")
+        self.url = None
+        self._options = options
+        self._idle = config.timeouts.idle
+        #: Answers a request as it arrived. The test kit puts its script here.
+        self.answer: Callable[[Exchange], Answer] = self.improvise
+
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        query: str,
+        sent: Headers,
+        body: bytes | Upload,
+        patience: float | None = None,
+    ) -> Answer:
+        target = classify(method, path)
+        request = Exchange(method, target.path, target.endpoint, sent)
+        with contextlib.suppress(ValueError):
+            json = jsonio.loads(body) if isinstance(body, bytes) else None
+            request.body = json if isinstance(json, dict) else {}
+        is_probe = patience is not None
+        return self.improvise(request) if is_probe else self.answer(request)
+
+    def improvise(self, request: Exchange) -> Answer:
+        if request.endpoint in GENERATING:
+            return self._generate(request)
+        status, json = 200, None
+        if request.endpoint == "embeddings":
+            json = _embeddings(request)
+        elif request.endpoint == "models":
+            json = {"id": self.backend_name, "object": "model", "created": 0, "owned_by": "mock"}
+            if not request.path.startswith("/v1/models/"):
+                json = {"object": "list", "data": [json]}
+        else:
+            status, json = 404, Reject(f"A mock backend does not serve {request.path}.", 404).json
+        return StoredAnswer(status, json_headers(), jsonio.dumps(json))
+
+    def _generate(self, request: Exchange) -> Answer:
+        texts = request_texts(request)
+        text = self._options.reply
+        if text is None:
+            text = next((each.value for each in reversed(texts) if each.role == "user"), "")
+        wanted = request.body.get("n")
+        choices = min(wanted, _MAX_CHOICES) if isinstance(wanted, int) and wanted > 0 else 1
+        words, most = words_of(text), _MAX_WORDS // choices
+        if request.max_output_tokens is not None:
+            most = min(most, request.max_output_tokens)
+        reply = shapes.text_reply(request, "".join(words[:most]), is_cut_off=len(words) > most)
+        reply["model"] = reply["model"] or self.backend_name
+        if "choices" in reply:
+            reply["choices"] = [{**reply["choices"][0], "index": n} for n in range(choices)]
+        said = len(words[:most])
+        read = sum(len(each.value.split()) for each in texts)
+        reply |= shapes.usage(request.endpoint, read, said * len(reply.get("choices", [reply])))
+        gap = 1 / (self._options.tokens_per_second or math.inf)
+        if request.body.get("stream") is not True:
+            return PlayedAnswer(200, json_headers(), [gap * said, jsonio.dumps(reply)], math.inf)
+        steps: list[Step] = []
+        for event in events_of(request.endpoint, reply, words_of, shapes.asks_for_usage(request)):
+            steps += [gap] if gap and carries_output(event._peek()) else []
+            steps.append(event._encode())
+        steps += filter(None, [shapes.stream_ending(request.endpoint)])
+        return PlayedAnswer(200, stream_headers(), steps, self._idle)
+
+
+def words_of(text: str) -> list[str]:
+    """Each word with the space before it, as tokenizers cut text."""
+    return re.findall(r"\s*\S+|\s+", text)
+
+
+def json_headers() -> Headers:
+    return Headers({"Content-Type": "application/json"})
+
+
+def stream_headers() -> Headers:
+    return Headers({"Content-Type": "text/event-stream"})
+
+
+def _embeddings(request: Exchange) -> Json:
+    """Unit vectors that depend on the input alone, and mean nothing."""
+    inputs = request.body.get("input")
+    if not isinstance(inputs, list) or all(isinstance(each, int) for each in inputs):
+        inputs = [inputs]
+    data = []
+    for index, each in enumerate(inputs):
+        numbers = [byte - 127.5 for byte in hashlib.sha256(jsonio.dumps(each)).digest()[:8]]
+        vector: Any = [number / math.hypot(*numbers) for number in numbers]
+        if request.body.get("encoding_format") == "base64":
+            vector = base64.b64encode(struct.pack("<8f", *vector)).decode()
+        data.append({"object": "embedding", "index": index, "embedding": vector})
+    read = sum(len(each.value.split()) for each in request_texts(request))
+    usage = {"prompt_tokens": read, "total_tokens": read}
+    return {"object": "list", "data": data, "model": request.body.get("model"), "usage": usage}

@@ -1,0 +1,209 @@
+"""Offer a request to its route's replicas and fallbacks in turn, for as long as that is safe."""
+
+import collections
+import time
+from typing import NamedTuple
+
+from tokenweir import jsonio
+from tokenweir.backends.answer import Answer, StoredAnswer
+from tokenweir.backends.pool import Pool
+from tokenweir.backends.replica import Replica
+from tokenweir.backends.routing import Router
+from tokenweir.config import Destination, Route
+from tokenweir.errors import Failure, Reject, StreamCut, Unreachable
+from tokenweir.exchange import Backend
+from tokenweir.forwarding import Declined, Forwarder
+from tokenweir.headers import Headers
+from tokenweir.metrics import Metrics
+from tokenweir.reply import Reply
+from tokenweir.shared.lease import Lease
+from tokenweir.upload import Upload
+
+# With the first two, a server says that it did nothing.
+_TURNED_AWAY, _BROKE = (429, 503), (500, 502, 504)
+_NEVER_QUEUED = ("models", "other", "tokenize")
+# Refused in an instant, unlike a connection that times out.
+_QUICK = 0.5
+
+
+class _Setback(NamedTuple):
+    #: If all fail, the client gets the first of the lowest rank.
+    rank: int
+    outcome: Answer | Reject
+    backend: Backend | None
+
+
+_ANSWERED, _FAILED, _DECLINED = range(3)
+
+
+class Failover:
+    def __init__(
+        self, forwarder: Forwarder, router: Router, route: Route, metrics: Metrics
+    ) -> None:
+        self.forwarder = forwarder
+        self._exchange = forwarder.exchange
+        self._router = router
+        self._stops = route.destinations
+        self._metrics = metrics
+        self.attempts = 0
+        self._replica: Replica | None = None
+        self._tried: set[tuple[Destination, Replica]] = set()
+        self._spent: dict[Destination, float] = collections.defaultdict(float)
+        self._setbacks: list[_Setback] = []
+        self._gave_500: list[Replica] = []
+        self._place: tuple[Pool, Lease] | None = None
+        self._as_sent: tuple[bytes | Upload, Headers] | None = None
+
+    async def forward(self) -> Answer | Reply:
+        pools = self._router.pools
+        if len(self._stops) > 1 or len(pools[self._stops[0].backend].replicas) > 1:
+            self._as_sent = self._as_sent or (
+                self.forwarder.encode(),
+                self._exchange.headers.copy(),
+            )
+        while stop := self._next_stop():
+            pool = pools[stop.backend]
+            if pool.max_concurrent and not await self._has_place(stop, pool):
+                continue
+            if self._place and self._place[0] is not pool:
+                self.close()
+            if (result := await self._try(stop, pool)) is not None:
+                return result
+        setback = min(self._setbacks, key=lambda each: each.rank)
+        self._exchange.backend, self._replica = setback.backend, None
+        if isinstance(setback.outcome, Reject):
+            raise setback.outcome
+        return setback.outcome
+
+    def may_follow(self, cut: StreamCut) -> bool:
+        """The last answer broke off. Whether `forward` has anywhere else to send the request."""
+        if self._replica is None or cut.status != 502:
+            return False
+        self._replica.standing.eject(cut.message)
+        self._note(_FAILED, cut)
+        return self._is_repeatable() and self._next_stop() is not None
+
+    def close(self) -> None:
+        if self._place is not None:
+            self._place[1].release()
+            self._place = None
+
+    def _next_stop(self) -> Destination | None:
+        """The first with a healthy replica left to try, or else with any."""
+        if self.attempts and self._as_sent is None:
+            return None
+        last_resort = None
+        for stop in self._stops:
+            pool = self._router.pools[stop.backend]
+            if self._spent[stop] <= pool.retries and (left := self._left(stop, pool)):
+                if not left[0].standing.is_ejected:
+                    return stop
+                last_resort = last_resort or stop
+        return last_resort
+
+    def _left(self, stop: Destination, pool: Pool) -> list[Replica]:
+        untried = [each for each in pool.replicas if (stop, each) not in self._tried]
+        return [each for each in untried if not each.standing.is_ejected] or untried
+
+    async def _has_place(self, stop: Destination, pool: Pool) -> bool:
+        exchange = self._exchange
+        if exchange.endpoint in _NEVER_QUEUED or (self._place and self._place[0] is pool):
+            return True
+        self.close()
+        client, began = exchange.key_name or self.forwarder.request.remote or "", time.monotonic()
+        try:
+            self._place = pool, await self._router.take_place(pool, client)
+        except Reject as busy:
+            exchange.backend = self.forwarder.describe(pool.replicas[0])
+            self._spent[stop] = float("inf")
+            self._note(_FAILED, busy)
+            return False
+        self._metrics.queue_time.labels(pool.name).observe(time.monotonic() - began)
+        return bool(self._left(stop, pool))
+
+    async def _try(self, stop: Destination, pool: Pool) -> Answer | Reply | None:
+        if self.attempts:
+            self._restore_request()
+            self._metrics.retries.labels(pool.name).inc()
+        replica = self._replica = await self._pick(pool, self._left(stop, pool))
+        self.attempts += 1
+        self._tried.add((stop, replica))
+        self._spent[stop] += 1
+        if stop.upstream_model is not None:
+            self._exchange.body["model"] = stop.upstream_model
+        # Counted from now, so that requests which arrive together spread over the replicas.
+        replica.in_flight += 1
+        began = time.monotonic()
+        try:
+            result = await self.forwarder.attempt(replica)
+            return result if isinstance(result, Reply) else await self._judge(result, replica)
+        except Declined as declined:
+            # A 5xx is about this backend, not about the request.
+            if stop is self._stops[0] and not self._setbacks and declined.refusal.status < 500:
+                raise declined.refusal from None
+            self._note(_DECLINED, declined.refusal)
+        except Unreachable as failure:
+            self._spent[stop] -= time.monotonic() - began < _QUICK
+            self._note(_FAILED, failure)
+        except Failure as failure:
+            broke = failure.code in ("backend_error", "backend_reply_cut")
+            if not (broke and self._is_repeatable()):
+                raise
+            self._note(_FAILED, failure)
+        finally:
+            replica.in_flight -= 1
+        return None
+
+    async def _pick(self, pool: Pool, left: list[Replica]) -> Replica:
+        replicas, chain = pool.in_order(left, self._exchange.body), self.forwarder.chain
+        if len(replicas) > 1 and chain.steps["on_pick"]:
+            offered = [self.forwarder.describe(replica) for replica in replicas]
+            return replicas[await chain.pick(self._exchange, offered)]
+        return replicas[0]
+
+    async def _judge(self, answer: Answer, replica: Replica) -> Answer | None:
+        status = answer.status
+        if status < 500 and status != 429:
+            replica.standing.note_success()
+            # Only now is it clear that those 500s were not the request's own fault.
+            for other in self._gave_500 if status < 400 else ():
+                if other.backend_name == replica.backend_name:
+                    other.standing.note_error("it answers with status 500")
+            return answer
+        if status == 500:
+            self._gave_500.append(replica)
+        elif status in (502, 503, 504):
+            replica.standing.note_error(f"it answers with status {status}")
+        is_in_memory = not isinstance(self.forwarder.intake.opaque, Upload)
+        may_repeat = is_in_memory if status in _TURNED_AWAY else self._is_repeatable()
+        if self._as_sent is None or not may_repeat or status not in _TURNED_AWAY + _BROKE:
+            return answer
+        try:
+            self._note(_ANSWERED, StoredAnswer(status, answer.headers, await answer.read_all()))
+        finally:
+            answer.close()
+        return None
+
+    def _is_repeatable(self) -> bool:
+        """Whether a server that did some of the work can have changed nothing by it."""
+        exchange, body = self._exchange, self._exchange.body
+        if isinstance(self.forwarder.intake.opaque, Upload):
+            return False
+        if exchange.endpoint in ("models", "other"):
+            return exchange.method in ("GET", "HEAD")
+        tools = body["tools"] if isinstance(body.get("tools"), list) else []
+        kinds = [tool.get("type") for tool in tools if isinstance(tool, dict)]
+        server_runs_tools = any(kind not in (None, "function", "custom") for kind in kinds)
+        keeps_state = any(map(body.get, ("background", "conversation", "mcp_servers")))
+        return not (server_runs_tools or keeps_state)
+
+    def _restore_request(self) -> None:
+        """Take back what `on_forward` did for the last attempt."""
+        assert self._as_sent is not None
+        body, sent_headers = self._as_sent
+        is_json = self.forwarder.intake.opaque is None
+        self._exchange.body = jsonio.loads(body) if is_json and isinstance(body, bytes) else {}
+        self._exchange.headers = sent_headers.copy()
+
+    def _note(self, rank: int, outcome: Answer | Reject) -> None:
+        self._setbacks.append(_Setback(rank, outcome, self._exchange.backend))

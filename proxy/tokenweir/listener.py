@@ -1,0 +1,61 @@
+"""The sockets that clients connect to."""
+
+import errno
+import socket
+import sys
+
+from tokenweir.config import Listen
+from tokenweir.errors import StartupError
+
+BACKLOG = 4096
+
+
+def bind(listen: Listen) -> list[socket.socket]:
+    """One socket for each address of the host, as `localhost` may have two."""
+    sockets: list[socket.socket] = []
+    try:
+        found = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM)
+        addresses = dict.fromkeys((family, str(address[0])) for family, *_, address in found)
+        for family, host in sorted(addresses):
+            port = sockets[0].getsockname()[1] if sockets else listen.port
+            try:
+                sockets.append(socket.create_server((host, port), family=family, backlog=BACKLOG))
+            except OSError as error:
+                # IPv6 may be switched off though the name has such an address.
+                if not sockets or error.errno == errno.EADDRINUSE:
+                    raise
+    except OSError as error:
+        for opened in sockets:
+            opened.close()
+        if error.errno == errno.EADDRINUSE:
+            problem = "the port is in use; stop what is using it, or choose another with --port"
+        else:
+            problem = error.strerror or str(error)
+        raise StartupError(f"cannot listen on {listen.host}:{listen.port}: {problem}") from None
+    return sockets
+
+
+def spread(sockets: list[socket.socket], workers: int) -> list[list[socket.socket]]:
+    """Sockets on the same addresses for each worker. The originals are closed.
+
+    Linux deals connections out evenly among such sockets, while of several processes that wait on
+    one, the quickest takes nearly all. Binding alone first has shown that the port was free.
+    """
+    shares: list[list[socket.socket]] = [[] for _ in range(workers)]
+    for original in sockets:
+        with original:
+            address, family = original.getsockname(), original.family
+            if sys.platform != "linux":
+                for share in shares:
+                    share.append(original.dup())
+                continue
+        for share in shares:
+            share.append(
+                socket.create_server(address, family=family, backlog=BACKLOG, reuse_port=True)
+            )
+    return shares
+
+
+def url_of(listen: Listen, sockets: list[socket.socket]) -> str:
+    host = f"[{listen.host}]" if ":" in listen.host else listen.host
+    return f"{'https' if listen.cert_file else 'http'}://{host}:{sockets[0].getsockname()[1]}"

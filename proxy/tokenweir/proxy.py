@@ -1,0 +1,95 @@
+"""One config at work: its plugins and backends, and the requests that began under it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Self
+
+from aiohttp import web
+
+from tokenweir import jsonio, origins
+from tokenweir.backends.catalog import health, upstream_metrics
+from tokenweir.backends.routing import Router
+from tokenweir.chain import Chain
+from tokenweir.config import Config
+from tokenweir.endpoints import Target, classify
+from tokenweir.errors import Reject
+from tokenweir.passage import Passage
+from tokenweir.services import Services
+
+_OWN_PATHS = ("/health", "/v1/health", "/metrics")
+
+
+class Proxy:
+    def __init__(self, config: Config, services: Services | None = None) -> None:
+        self.config = config
+        self._stack = contextlib.AsyncExitStack()
+        if services is None:
+            self._stack.push_async_callback((services := Services()).close)
+        self.services = services
+        self.router = Router(config, services.hub)
+        self._stack.push_async_callback(self.router.close)
+        self._under_way: set[Passage | asyncio.Task[object] | None] = set()
+
+    async def start(self) -> None:
+        """Enough to take requests, which then wait for `router.preload`."""
+        every_plugin = Chain(self.config.plugins)
+        await every_plugin.start()
+        self._stack.push_async_callback(every_plugin.notify, "on_shutdown")
+        for chain in self.config.chains:
+            self._stack.push_async_callback(chain.finished)
+        await self.router.start()
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        async with self._stack:
+            await self.start()
+            await self.router.preload()
+            yield self
+
+    async def finished(self) -> None:
+        """Wait for the requests that are under way, however long they take."""
+        while self._under_way:
+            await asyncio.sleep(0.1)
+
+    def cut_short(self) -> None:
+        for each in self._under_way:
+            if isinstance(each, Passage):
+                each.cut_short()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        target = classify(request.method, request.rel_url.raw_path)
+        if request.method == "OPTIONS" and (allowed := origins.preflight(self.config, request)):
+            return allowed
+        is_ours = target.path in _OWN_PATHS and request.method in ("GET", "HEAD")
+        passage = (
+            None if is_ours else Passage(self.config, self.router, self.services, request, target)
+        )
+        self._under_way.add(work := passage or asyncio.current_task())
+        try:
+            return await (passage.run() if passage else self._report(request, target))
+        finally:
+            self._under_way.remove(work)
+
+    async def _report(self, request: web.BaseRequest, target: Target) -> web.Response:
+        sent = {"Content-Type": "application/json", **origins.cors_headers(self.config, request)}
+        if target.path != "/metrics":
+            status, report = await health(self.router)
+            return web.Response(body=jsonio.dumps(report), status=status, headers=sent)
+        client = request.headers.copy()
+        try:
+            origins.check(
+                self.config, request, any(p.holds_key for p in self.router.pools.values())
+            )
+            if self.config.keys:
+                self.config.keys.authenticate(client)
+        except Reject as refusal:
+            body = jsonio.dumps(refusal.json)
+            return web.Response(body=body, status=refusal.status, headers=sent | refusal.headers)
+        theirs = await upstream_metrics(self.router, client)
+        ours = await self.services.hub.all_metrics() or self.services.metrics.render()
+        sent["Content-Type"] = "text/plain; version=0.0.4; charset=utf-8"
+        return web.Response(body=ours + theirs, headers=sent)

@@ -1,0 +1,1 @@
+"""What outlives a reload and is common to all workers: engines, queues and quotas."""

@@ -5,10 +5,10 @@ import importlib.metadata
 import logging
 import sys
 
-from tokenweir.commands import check, plugins, serve
+from tokenweir.commands import check, new_plugin, plugins, serve
 from tokenweir.errors import StartupError
 
-_COMMANDS = {"serve": serve, "check": check, "plugins": plugins}
+_COMMANDS = {"serve": serve, "check": check, "plugins": plugins, "new-plugin": new_plugin}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,7 +1,5 @@
 """A backend that needs no model: it says the prompt back, a word to a token."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import collections
@@ -11,15 +9,16 @@ import math
 import re
 import struct
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenweir import jsonio, shapes
 from tokenweir.backends.address import Address
 from tokenweir.backends.answer import Answer, StoredAnswer
 from tokenweir.backends.connection import Connection
+from tokenweir.backends.mock_options import MockOptions
 from tokenweir.backends.replica import Replica
 from tokenweir.chunking import events_of
+from tokenweir.config import Config
 from tokenweir.content import carries_output
 from tokenweir.endpoints import GENERATING, classify
 from tokenweir.errors import Reject, StreamCut
@@ -28,28 +27,12 @@ from tokenweir.headers import Headers
 from tokenweir.text.places import request_texts
 from tokenweir.upload import Upload
 
-if TYPE_CHECKING:  # It imports MockOptions.
-    from tokenweir.config import Config
-
 Json = dict[str, Any]
 #: Bytes to send, seconds to wait, or something to do.
 Step = bytes | float | Callable[[], None]
 _MAX_CHOICES = 128
 # A prompt of megabytes, said back by every choice, would be gigabytes of chunks.
 _MAX_WORDS = 16_384
-
-
-@dataclass
-class MockOptions:
-    mock: bool
-    reply: str | None = None
-    tokens_per_second: float | None = None
-
-    def __post_init__(self) -> None:
-        if not self.mock:
-            raise ValueError("mock: must be true; for a real backend, give url or model instead")
-        if self.tokens_per_second is not None and self.tokens_per_second <= 0:
-            raise ValueError("tokens_per_second: must be more than 0")
 
 
 class PlayedAnswer(StoredAnswer):

@@ -6,3 +6,11 @@ from dataclasses import dataclass
 @dataclass
 class MockOptions:
     mock: bool
+    reply: str | None = None
+    tokens_per_second: float | None = None
+
+    def __post_init__(self) -> None:
+        if not self.mock:
+            raise ValueError("mock: must be true; for a real backend, give url or model instead")
+        if self.tokens_per_second is not None and self.tokens_per_second <= 0:
+            raise ValueError("tokens_per_second: must be more than 0")

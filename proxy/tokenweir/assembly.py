@@ -1,0 +1,147 @@
+"""Put the events of a stream together as the whole reply that the server would have sent."""
+
+import contextlib
+from typing import Any
+
+from tokenweir import jsonio
+from tokenweir.content import choices_of
+from tokenweir.event import Event
+
+Json = dict[str, Any]
+# Strings of a delta that servers repeat. All others are pieces.
+_REPEATED = frozenset({"role", "id", "type", "format", "name"})
+
+
+class _Pieces(list[str]):
+    """A string that is still growing. Joining it once keeps the work linear."""
+
+
+class _Indexed(dict[int, Json]):
+    """An array whose items say by `index` which one they add to."""
+
+    def item(self, piece: Json) -> Json:
+        index = piece.get("index")
+        index = index if isinstance(index, int) else max(self, default=0)
+        # Some servers give every tool call the same index, or none.
+        if piece.get("id") and self.get(index, {}).get("id") not in (None, piece["id"]):
+            index = max(self) + 1
+        return self.setdefault(index, {})
+
+
+class Assembler:
+    """Give it each event of a stream, in any endpoint's format, then ask for the `json`."""
+
+    def __init__(self) -> None:
+        self._whole: Json = {}
+
+    def add(self, event: Event) -> None:
+        """It takes a copy, so later edits of the event do not reach it."""
+        json = event._peek() and jsonio.loads(event._current_bytes() or b"{}", "replace")
+        if not json or event.is_error:
+            return
+        if "choices" in json or ("usage" in json and "type" not in json):
+            self._add_chunk(json)
+        elif isinstance(json.get("response"), dict):
+            self._whole = json["response"]
+        elif isinstance(json.get("type"), str):
+            self._add_messages_event(json)
+        else:
+            _extend(self._whole, {"content": json.pop("content", None)})
+            self._whole |= json
+
+    @property
+    def json(self) -> Json:
+        """The reply so far. A Responses stream has its output only in its last event."""
+        whole: Json = _settled(self._whole)
+        for choice in choices_of(whole):
+            if "delta" in choice:
+                whole["object"] = "chat.completion"
+                choice["message"] = _message_from(choice.pop("delta"))
+        for block in whole["content"] if isinstance(whole.get("content"), list) else ():
+            if arguments := block.pop("partial_json", None):
+                # A limit on tokens can end the arguments half-way.
+                with contextlib.suppress(ValueError):
+                    block["input"] = jsonio.loads(arguments.encode(errors="backslashreplace"))
+        return whole
+
+    def _add_chunk(self, chunk: Json) -> None:
+        choices = self._whole.setdefault("choices", _Indexed())
+        for piece in choices_of(chunk):
+            choice = choices.item(piece)
+            for name, value in piece.items():
+                if name in ("delta", "text", "logprobs", "token_ids"):
+                    _extend(choice, {name: value})
+                elif value or name not in choice:
+                    choice[name] = value
+        for name, value in chunk.items():
+            if value and name not in ("choices", "obfuscation"):
+                self._whole[name] = value
+
+    def _add_messages_event(self, event: Json) -> None:
+        whole, delta = self._whole, event.get("delta")
+        if isinstance(event.get("message"), dict):
+            self._whole = {**event["message"], "content": _Indexed()}
+        elif event["type"] == "message_delta" and isinstance(delta, dict):
+            counts = {name: n for name, n in (event.get("usage") or {}).items() if n is not None}
+            whole |= {**delta, "usage": {**(whole.get("usage") or {}), **counts}}
+        elif event["type"] in ("content_block_start", "content_block_delta"):
+            block = whole.setdefault("content", _Indexed()).item(event)
+            if isinstance(delta, dict):
+                delta.pop("type", None)
+                _extend(block, {"citations": [delta["citation"]]} if "citation" in delta else delta)
+            else:
+                _extend(block, event.get("content_block") or {})
+
+
+def _extend(whole: Json, delta: Json) -> None:
+    for name, piece in delta.items():
+        present = whole.get(name)
+        if isinstance(piece, str) and name not in _REPEATED:
+            if present is None:
+                whole[name] = _Pieces([piece])
+            elif isinstance(present, _Pieces):
+                present.append(piece)
+            elif isinstance(present, list) and piece:
+                present.append({"type": "text", "text": piece})
+        elif isinstance(piece, dict):
+            if type(present) is not dict:
+                whole[name] = present = {}
+            _extend(present, piece)
+        elif isinstance(piece, list) and piece:
+            _extend_array(whole, name, piece)
+        elif present is None or (piece and name != "role"):
+            whole[name] = piece
+
+
+def _extend_array(whole: Json, name: str, items: list[Any]) -> None:
+    present = whole.get(name)
+    if name in ("tool_calls", "reasoning_details"):
+        if not isinstance(present, _Indexed):
+            whole[name] = present = _Indexed()
+        for item in items:
+            if isinstance(item, dict):
+                _extend(present.item(item), item)
+    elif type(present) is list:
+        present += items
+    else:
+        # Mistral's content is text in some chunks and parts in others.
+        text = "".join(present) if isinstance(present, _Pieces) else ""
+        whole[name] = [{"type": "text", "text": text}, *items] if text else items
+
+
+def _settled(value: Any) -> Any:
+    if isinstance(value, _Pieces):
+        return "".join(value)
+    if isinstance(value, _Indexed):
+        return [_settled(value[index]) for index in sorted(value)]
+    if isinstance(value, dict):
+        return {name: _settled(member) for name, member in value.items()}
+    return value
+
+
+def _message_from(delta: Json | None) -> Json:
+    message = {"role": None, "content": None, **(delta or {})}
+    message["role"] = message["role"] or "assistant"
+    for call in message.get("tool_calls") or ():
+        call.pop("index", None)
+    return message

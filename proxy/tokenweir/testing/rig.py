@@ -1,0 +1,210 @@
+"""A whole proxy in memory, between a test and a scripted backend."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import dataclasses
+import inspect
+import json
+import os
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Self, TypeVar
+
+from aiohttp import web
+
+from tokenweir import jsonio
+from tokenweir.backends.answer import Answer
+from tokenweir.backends.mock import MockReplica
+from tokenweir.chain import Chain, Plugin
+from tokenweir.config import Config, config_from
+from tokenweir.endpoints import Endpoint
+from tokenweir.exchange import Exchange
+from tokenweir.loader import DEFAULTS, plugin_in
+from tokenweir.proxy import Proxy
+from tokenweir.server import http_server
+from tokenweir.testing import builders
+from tokenweir.testing.result import Result
+from tokenweir.testing.script import Script, play
+from tokenweir.testing.wire import Wire
+
+T = TypeVar("T")
+_PATIENCE = 30.0
+# Short enough to wait for in a test of STALL.
+_IDLE = 1.0
+
+
+class Rig:
+    """Use it in a `with`. Plugins start on the way in, and keep their state between requests.
+
+    `plugins` is one plugin or a list: instances, classes, modules, or entries as in YAML.
+    Further keywords are keys of the config.
+    """
+
+    def __init__(self, plugins: object = (), **config: Any) -> None:
+        self._finished: list[Exchange] = []
+        entries = list(plugins) if isinstance(plugins, list | tuple) else [plugins]
+        self._config = _config_with(entries, config, self._finished)
+        self._handlers: list[asyncio.Task[Any] | None] = []
+
+    def __enter__(self) -> Self:
+        # With a factory, the runner leaves the thread's own event loop alone.
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._stack = contextlib.AsyncExitStack()
+        try:
+            self._wait_for(self._start())
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._wait_for(self._stack.aclose())
+        finally:
+            _outside_a_loop(self._runner.close)
+
+    def send(
+        self,
+        request: str | Mapping[str, Any] = "Hello",
+        *,
+        backend: Script | None = None,
+        endpoint: Endpoint = "chat",
+        headers: Mapping[str, str] | None = None,
+        path: str | None = None,
+        **fields: Any,
+    ) -> Result:
+        """POST a prompt, or a whole body. Further keywords, such as `stream`, are added to it."""
+        if not path and endpoint not in builders.PATHS:
+            raise ValueError(f"endpoint is one of {', '.join(builders.PATHS)}; else give a path")
+        body = builders.request(request, endpoint) if isinstance(request, str) else request
+        data = jsonio.dumps({**body, **fields})
+        path = path or builders.PATHS[endpoint]
+        return self._wait_for(self._exchange("POST", path, headers or {}, data, backend))
+
+    def get(
+        self, path: str, *, backend: Script | None = None, headers: Mapping[str, str] | None = None
+    ) -> Result:
+        return self._wait_for(self._exchange("GET", path, headers or {}, b"", backend))
+
+    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        if not hasattr(self, "_runner"):
+            work.close()
+            raise RuntimeError("write `with Rig(...) as rig:`, so that the plugins get started")
+        return _outside_a_loop(lambda: self._runner.run(work))
+
+    async def _start(self) -> None:
+        self._proxy = await self._stack.enter_async_context(Proxy(self._config).running())
+        self._server = http_server(self._handle, self._config)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._handlers.append(asyncio.current_task())
+        return await self._proxy.handle(request)
+
+    async def _exchange(
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes, script: Script | None
+    ) -> Result:
+        wire = Wire(self._server)
+        backend = _Backend(script, wire.close, self._config.timeouts.idle)
+        for pool in self._proxy.router.pools.values():
+            for replica in pool.replicas:
+                if isinstance(replica, MockReplica):
+                    backend.stand_in_for(replica)
+        self._finished.clear()
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                await wire.exchange(method, path, headers, body)
+                if handlers := list(filter(None, self._handlers)):
+                    await asyncio.wait(handlers)
+                for chain in self._config.chains:
+                    await chain.finished()
+        except TimeoutError:
+            raise TimeoutError(f"the request had not ended after {_PATIENCE:g} s") from None
+        finally:
+            self._handlers.clear()
+        if backend.mistake:
+            raise backend.mistake
+        sent = backend.request
+        exchange = self._finished[-1] if self._finished else None
+        return Result(
+            *wire.received(method),
+            exchange,
+            sent.body if sent else None,
+            sent.headers if sent else None,
+        )
+
+
+def run(plugins: object, request: str | Mapping[str, Any] = "Hello", **options: Any) -> Result:
+    """Start `plugins`, send one request as `Rig.send` does, and stop them."""
+    with Rig(plugins) as rig:
+        return rig.send(request, **options)
+
+
+@dataclasses.dataclass
+class _Backend:
+    script: Script | None
+    hang_up: Callable[[], None]
+    idle: float
+    request: Exchange | None = None
+    #: A fault of the script, which the test should hear of as an exception and not as a 500.
+    mistake: Exception | None = None
+
+    def stand_in_for(self, replica: MockReplica) -> None:
+        def answer(request: Exchange) -> Answer:
+            self.request = request
+            try:
+                if self.script is not None:
+                    return play(self.script, request, self.hang_up, self.idle)
+            except (TypeError, ValueError) as mistake:
+                self.mistake = mistake
+            return replica.improvise(request)
+
+        replica.answer = answer
+
+
+class _WatchedChain(Chain):
+    """One more plugin could do this, but would change which paths pass through."""
+
+    def __init__(self, plugins: list[Plugin], finished: list[Exchange]) -> None:
+        super().__init__(plugins)
+        self._finished = finished
+
+    def finish(self, exchange: Exchange) -> None:
+        self._finished.append(exchange)
+        super().finish(exchange)
+
+
+def _config_with(entries: list[Any], keys: dict[str, Any], finished: list[Exchange]) -> Config:
+    is_named = [isinstance(entry, str | dict | os.PathLike) for entry in entries]
+    keys = {"backends": {builders.MODEL: {"mock": True}}, "access_log": "off", **keys}
+    keys["timeouts"] = {"idle": _IDLE, **keys.get("timeouts", {})}
+    keys["plugins"] = [entry for entry, named in zip(entries, is_named, strict=True) if named]
+    config = config_from(json.dumps(keys, default=os.fspath, ensure_ascii=False).encode(), None)
+    loaded = iter(config.chain.plugins)
+    shared = []
+    for entry, named in zip(entries, is_named, strict=True):
+        count = len(DEFAULTS) if entry == "defaults" else 1
+        shared += [next(loaded) for _ in range(count)] if named else [_plugin_from(entry)]
+    for route in config.routes:
+        left_out = set(config.chain.plugins) - set(route.chain.plugins)
+        own = [plugin for plugin in route.chain.plugins if plugin not in config.chain.plugins]
+        kept = [plugin for plugin in shared if plugin not in left_out]
+        route.chain = _WatchedChain(kept + own, finished)
+    return dataclasses.replace(config, chain=_WatchedChain(shared, finished))
+
+
+def _plugin_from(entry: object) -> Plugin:
+    found = plugin_in(entry)
+    name = getattr(found, "__name__", type(found).__name__)
+    return Plugin(name, found() if inspect.isclass(found) else found)
+
+
+def _outside_a_loop(call: Callable[[], T]) -> T:
+    """An async test has a loop running in its thread already."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(call).result()
+    return call()

@@ -1,0 +1,112 @@
+"""What the backend does with a request."""
+
+import enum
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenweir import jsonio, shapes
+from tokenweir.assembly import Assembler
+from tokenweir.backends.mock import PlayedAnswer, Step, json_headers, stream_headers, words_of
+from tokenweir.chunking import events_of
+from tokenweir.content import carries_output
+from tokenweir.errors import StreamCut
+from tokenweir.event import Event
+from tokenweir.exchange import Exchange
+from tokenweir.reply import Reply
+from tokenweir.testing import builders
+
+
+class Mishap(enum.Enum):
+    CUT = "the backend's connection breaks"
+    STALL = "the backend says no more, until timeouts.idle ends the wait"
+    HANG_UP = "the client hangs up"
+
+
+CUT, STALL, HANG_UP = Mishap.CUT, Mishap.STALL, Mishap.HANG_UP
+
+
+@dataclass(frozen=True)
+class Pause:
+    """The backend says nothing for a while, and then goes on."""
+
+    seconds: float
+
+
+Json = dict[str, Any]
+Line = str | Json | Event | bytes | Pause | Mishap
+Script = str | Json | Reply | Sequence[Line]
+
+
+def play(
+    script: Script, request: Exchange, hang_up: Callable[[], None], idle: float
+) -> PlayedAnswer:
+    if isinstance(script, Reply):
+        body = script._current_bytes() or b""
+        return PlayedAnswer(script.status, script.headers.copy(), [body], idle)
+    is_stream = request.body.get("stream") is True
+    lines: Sequence[Line]
+    if isinstance(script, dict) and not is_stream:
+        lines = [jsonio.dumps(script)]
+    elif isinstance(script, dict):
+        lines = events_of(request.endpoint, script, words_of, shapes.asks_for_usage(request))
+    else:
+        lines = words_of(script) if isinstance(script, str) else script
+        if all(isinstance(line, str | Pause | Mishap) for line in lines):
+            lines = _spoken(lines, request, is_stream)
+        elif any(isinstance(line, str) for line in lines):
+            raise TypeError("a script has either pieces of text or events; try chunk(text)")
+    lines = [_as_event(line) if isinstance(line, dict) else line for line in lines]
+    if not is_stream:
+        lines = _as_whole(lines)
+    elif not any(isinstance(line, bytes) for line in lines):
+        lines.append(shapes.stream_ending(request.endpoint))
+    steps = [step for line in lines for step in _steps(line, hang_up) if step != b""]
+    return PlayedAnswer(200, stream_headers() if is_stream else json_headers(), steps, idle)
+
+
+def _spoken(lines: Sequence[Line], request: Exchange, is_stream: bool) -> list[Line]:
+    """Pieces of text become a reply with its opening and closing, around the script's mishaps."""
+    pieces = [line for line in lines if line and isinstance(line, str)]
+    whole = builders.reply("".join(pieces), endpoint=request.endpoint)
+    whole |= shapes.usage(request.endpoint, 1, len(pieces))
+    if not is_stream:
+        return [*(line for line in lines if not isinstance(line, str)), jsonio.dumps(whole)]
+    events = events_of(request.endpoint, whole, lambda _: pieces, shapes.asks_for_usage(request))
+    first = next((n for n, event in enumerate(events) if carries_output(event.json)), 1)
+    rest = iter(events[first:])
+    middle = [next(rest) if isinstance(line, str) else line for line in lines if line]
+    return [*events[:first], *middle, *rest]
+
+
+def _as_event(json: Json) -> Event:
+    return Event(json=json, event=json.get("type"))
+
+
+def _as_whole(lines: Sequence[Line]) -> list[Line]:
+    assembler = Assembler()
+    for line in lines:
+        if isinstance(line, Event):
+            assembler.add(line)
+    others: list[Line] = [line for line in lines if not isinstance(line, Event)]
+    return others if len(others) == len(lines) else [*others, jsonio.dumps(assembler.json)]
+
+
+def _steps(line: Line, hang_up: Callable[[], None]) -> Iterator[Step]:
+    if isinstance(line, Event | bytes):
+        yield line._encode() if isinstance(line, Event) else line
+    elif isinstance(line, Pause):
+        yield float(line.seconds)
+    elif line is CUT:
+        yield _cut
+    elif line is STALL:
+        yield math.inf
+    elif line is HANG_UP:
+        yield from (hang_up, math.inf)
+    else:
+        raise TypeError(f"{line!r} cannot be part of a script")
+
+
+def _cut() -> None:
+    raise StreamCut("The backend's reply broke off before its end.")

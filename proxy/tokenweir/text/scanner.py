@@ -1,0 +1,82 @@
+"""Replace the matches in one text that arrives in pieces."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from tokenweir.text.patterns import Pattern
+
+Replace = Callable[[re.Match[str]], str]
+#: A stretch of the original, and what takes its place. None leaves it as it is.
+Edit = tuple[str, str | None]
+# Held text is searched again once it has grown by this part, so that the work stays linear.
+_GROWTH = 1 / 64
+
+
+class Scanner:
+    def __init__(self, patterns: Sequence[Pattern], replace: Replace) -> None:
+        self._patterns = patterns
+        self._replace = replace
+        #: What is held back, after as much released text as a pattern may look behind at.
+        self._window = ""
+        self._released = 0
+        #: Where in the window each pattern's search goes on.
+        self._resume = [0] * len(patterns)
+        self._unsearched: list[str] = []
+        self._unsearched_size = 0
+
+    def feed(self, piece: str, last: bool) -> str:
+        """What can be sent now that `piece` has come."""
+        edits = self.edits(piece, last)
+        return "".join([old if new is None else new for old, new in edits])
+
+    def edits(self, piece: str, last: bool) -> list[Edit]:
+        """As `feed`. If text does follow the `last`, a match across the gap loses its remainder."""
+        self._unsearched.append(piece)
+        self._unsearched_size += len(piece)
+        if not last and self._unsearched_size < len(self._window) * _GROWTH:
+            return []
+        self._window = text = self._window + "".join(self._unsearched)
+        self._unsearched, self._unsearched_size = [], 0
+        if not text:
+            return []
+        if last:
+            return self._release(self._matches_before(len(text) + 1, self._resume[:]), len(text))
+        searches = zip(self._patterns, self._resume, strict=True)
+        held = min([pattern.undecided_from(text, start) for pattern, start in searches])
+        edits = self._release(self._matches_before(held, self._resume), held)
+        spent = max(0, held - max([pattern.context for pattern in self._patterns]))
+        self._window = text[spent:]
+        self._released -= spent
+        self._resume = [max(start, held) - spent for start in self._resume]
+        return edits
+
+    def _matches_before(self, limit: int, resume: list[int]) -> list[re.Match[str]]:
+        found = []
+        for number, pattern in enumerate(self._patterns):
+            if resume[number] < limit:
+                for match in pattern.matches(self._window, resume[number]):
+                    if match.start() >= limit:
+                        break
+                    found.append(match)
+                    resume[number] = match.end()
+        if len(self._patterns) > 1:
+            found.sort(key=lambda match: (match.start(), -match.end()))
+        return found
+
+    def _release(self, matches: list[re.Match[str]], up_to: int) -> list[Edit]:
+        text, done = self._window, self._released
+        edits: list[Edit] = []
+        for match in matches:
+            start, end = match.span()
+            if start >= done:
+                new = self._replace(match)
+                if not isinstance(new, str):
+                    raise TypeError(f"a replacement must be a str, not {type(new).__name__}")
+                edits += [(text[done:start], None), (match[0], None if new == match[0] else new)]
+            elif end > done:
+                # It overlaps another pattern's match, whose replacement stands for both.
+                edits.append((text[done:end], ""))
+            done = max(done, end)
+        edits.append((text[done:up_to], None))
+        self._released = max(done, up_to)
+        return edits

@@ -242,6 +242,10 @@ def test_tool_choice():
         {"properties": {"a": {"$ref": "other.json"}}},
         {"properties": {"a": {"type": "dict"}}},
         {"properties": {"a": 3}},
+        {"properties": {"a": {"allOf": [3]}}},
+        {"properties": {"a": {"const": 2**53 + 1}}},
+        {"properties": {"a": {"type": "object", "minProperties": 2}}},
+        {"properties": {"a": {"oneOf": [{"enum": ["x", "y"]}, {"const": "y"}]}}},
         {"properties": {"a": False}, "required": ["a"]},
         {"properties": [], "required": "a"},
         {"type": "string"},
@@ -267,6 +271,15 @@ def test_keywords_that_rule_nothing_out_do_not_fail_a_required_call():
     exchange = Exchange(QWEN, tools=with_schema(schema), tool_choice="required")
     assert exchange.allows(F.replace('"a": "x"', '"format": "x", "title": 1'))
     assert not exchange.allows(F.replace('"a": "x"', '"format": 1'))
+
+
+@pytest.mark.parametrize(
+    "schema", [{"allOf": [{"const": "x"}, True]}, {"oneOf": [{"const": "x"}, {"type": "null"}]}]
+)
+def test_a_bare_string_is_held_to_combined_schemas(schema):
+    exchange = Exchange(CODER, tools=[tool("f", a=schema)], tool_choice="required")
+    assert exchange.allows(xml(a="x"))
+    assert not exchange.allows(xml(a="y"))
 
 
 def test_blanks_are_bounded():
@@ -311,6 +324,12 @@ def test_a_constrained_answer_is_a_call_or_arrives_untouched(template):
                 assert tools and "content" not in message
             else:
                 assert re.fullmatch(pattern, message["content"])
+
+
+def test_a_constrained_answer_after_a_thought_is_not_taken_for_another():
+    exchange = Exchange(QWEN, answer={"lark_grammar": 'start: "<think>b</think>c"'})
+    message = exchange.read("<think>a</think>\n\n<think>b</think>c")
+    assert message == {"reasoning_content": "a", "content": "<think>b</think>c"}
 
 
 def test_a_json_answer_is_not_taken_for_a_bare_call():

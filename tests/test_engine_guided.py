@@ -25,6 +25,7 @@ PERSON = {
     "$defs": {"pet": {"enum": ["cat", "chó", "🐢", 7]}},
 }
 AS_FORMAT = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
+ALWAYS_A = {"type": "object", "required": ["a"]}
 SUM = r"\d{1,3}( [+-] \d{1,3}){2}"
 GBNF = 'root ::= number (" " [+\\u002d] " " number){2} # a sum\nnumber ::= [0-9]{1,3}'
 LARK = 'start: NUMBER (" " ("+" | "-") " " NUMBER)~2\nNUMBER: /[0-9]{1,3}/'
@@ -52,6 +53,10 @@ CONSTRAINTS = [
     ({"grammar": GBNF}, is_sum),
     ({"guided_choice": CHOICES}, CHOICES.__contains__),
     ({"guided_choice": ["only"]}, "only".__eq__),
+    ({"guided_choice": ["\x7f\0"]}, "\x7f\0".__eq__),
+    ({"guided_json": {"const": [], "uniqueItems": False}}, "[]".__eq__),
+    ({"guided_json": {"const": {}, "propertyNames": {"type": "string"}}}, "{}".__eq__),
+    ({"guided_json": {"const": 10**18}}, str(10**18).__eq__),
     ({"guided_grammar": 'root ::= "caf\\u00e9 \\U0001F331"'}, "café 🌱".__eq__),
     ({"guided_grammar": r'root ::= "\[" [\]]'}, "[]".__eq__),
     ({"max_tokens": 5}, bool),
@@ -124,6 +129,13 @@ async def test_the_whitespace_pattern_sets_the_layout(client, pattern, layout):
     assert any("\t" in text for text, _ in texts) == (pattern == "\t")
 
 
+async def test_only_the_blanks_of_json_count_as_whitespace(client):
+    fields = {"guided_json": {"const": [1, 2]}, "guided_whitespace_pattern": r"\s{1,3}"}
+    texts = [text for text, _ in await answers(client, n=16, **fields)]
+    assert len(set(texts)) > 8
+    assert all(json.loads(text) == [1, 2] for text in texts)
+
+
 async def test_a_stop_string_ends_the_answer_only_where_that_satisfies_the_constraint(client):
     ((text, reason),) = await answers(client, guided_regex="a;b;(c;d;e)?", stop="c", min_tokens=4)
     assert (text, reason) == ("a;b;", "stop")
@@ -141,14 +153,25 @@ async def test_an_answer_cut_by_the_limit_says_so(client):
         ({"guided_json": {"$ref": "#"}}, "no text matches"),
         ({"guided_json": {"$ref": "http://127.0.0.1:1/a"}}, "does not fetch"),
         ({"guided_json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"guided_json": {"properties": {"a": {"$ref": "#"}}, **ALWAYS_A}}, "Too many items"),
+        ({"guided_json": {"enum": [[2**53 + 1]]}}, "more digits"),
+        ({"guided_json": {"items": {"minimum": 10**400}}}, "more digits"),
+        ({"guided_json": {"minProperties": 2}}, "one name twice"),
         ({"guided_json": {}, "guided_whitespace_pattern": "("}, "unclosed group"),
+        ({"guided_json": {}, "guided_whitespace_pattern": "[ x]*"}, "only spaces"),
         ({"guided_regex": "(a"}, "unclosed group"),
         ({"guided_regex": "(?<=a)b"}, "look-around"),
         ({"guided_regex": "\ud83e"}, "surrogate"),
         ({"guided_choice": ["\ud83e"]}, "surrogate"),
         ({"guided_grammar": "root ::= missing"}, "'missing' not found"),
+        ({"guided_grammar": 'root ::= "a"\nb ::= "c")'}, "')' in line 2"),
+        ({"guided_grammar": r'root ::= "\d"'}, "no escape"),
+        ({"guided_grammar": 'root ::= "a" root'}, "Too many items"),
         ({"guided_grammar": "start: missing"}, "missing"),
-        ({"guided_grammar": "root ::= " + "(" * 5000}, "GBNF"),
+        ({"guided_grammar": "root ::= " + "(" * 5000}, "too deeply"),
+        ({"guided_grammar": 'root ::= "a"' + "?" * 5000}, "too deeply"),
+        ({"guided_grammar": 'root ::= ("a"'}, "unclosed group"),
+        ({"guided_grammar": "root ::= [a"}, "'[' in line 1"),
         ({"response_format": {"type": "yaml"}}, "json_object"),
         ({"response_format": {"type": "json_schema", "json_schema": PERSON}}, "json_schema.schema"),
         ({"regex": "a", "grammar": GBNF}, "only one"),

@@ -1,6 +1,7 @@
 """The parts of the engine that can be checked exactly, without a server."""
 
 import ctypes
+import itertools
 import re
 
 import numpy as np
@@ -9,8 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llama_cpp import llama_cpp
 
+from chat_kit import vocabulary
 from odd_models import write_odd_model
+from tokenweir.engine import lark
+from tokenweir.engine.choice import echo_scores
 from tokenweir.engine.context import Context, Layout
+from tokenweir.engine.guide import Grammars
+from tokenweir.engine.job import Job
 from tokenweir.engine.model import Model
 from tokenweir.engine.options import EngineOptions
 from tokenweir.engine.sampling import Sampler, Sampling
@@ -55,6 +61,44 @@ def test_a_stop_string_counts_only_where_the_text_could_end(text, stop, size):
     starts = [found.start() for found in re.finditer(f"(?={stop})", text)]
     end = next((at for at in starts if text[:at].count(",") == 2), None)
     assert "".join(run_through(pieces, [stop], has_two_commas)) == text[:end]
+
+
+@pytest.fixture(scope="module")
+def grammars():
+    return Grammars(vocabulary("llama-spm"))
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "pattern"),
+    [
+        ('root ::= word "a"\nword ::= [ab]+', "[ab]+a"),
+        ('root ::= [ab]* "ab" # start: no', "[ab]*ab"),
+        ('start ::= "a"\nroot ::= start .', r"a[\s\S]"),
+        ('root ::= A a 1-a 1_a\nA ::= "a"\na ::= "b"\n1-a ::= "&"\n1_a ::= "-"?', "ab&-?"),
+        (r"root ::= [a&&b] [\-\x61-\u0062] [^a-] [&-]?", "[ab&][ab-][^a-][&-]?"),
+        ('root ::= "a\n"\n  | "b"{2}{ 1, } "a"{0} | ("-" | )"&"+?', "a\n|(bb)+|-?&*"),
+        ('root ::= "a" root end | ""\nend ::= "b"', "|ab|aabb"),
+    ],
+)
+def test_gbnf_allows_just_the_texts_that_it_describes(grammars, gbnf, pattern):
+    assert lark.is_gbnf(gbnf)
+    guide = grammars.compile(lark.from_gbnf(gbnf), "grammar")
+    for size in range(5):
+        for text in map("".join, itertools.product("ab&-\n", repeat=size)):
+            assert guide.copy().could_end_after(text) == bool(re.fullmatch(pattern, text)), text
+
+
+def test_a_constraint_allows_no_token_that_adds_nothing_to_the_text(grammars):
+    allowed = grammars.compile("start: /.+/", "grammar").allowed().nonzero()[0].tolist()
+    assert len(allowed) > 30_000
+    assert all(map(vocabulary("llama-spm").piece, allowed))
+
+
+def test_echoed_offsets_leave_out_what_the_tokenizer_adds():
+    words, text = vocabulary("llama-spm"), "Hello world</s>Hello again"
+    tokens = words.tokenize(text)
+    job = Job(tokens, Sampling(), 0, print, prompt_scores=[None] * (len(tokens) - 1))
+    assert [each.offset for each in echo_scores(words, job, text)] == [0, 0, 5, 11, 15, 20]
 
 
 @pytest.fixture(scope="module")

@@ -196,6 +196,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, {"echo": True}, "echo"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"logit_bias": {"512": 1}}, "logit_bias"),
+        (CHAT, {"logit_bias": {"\ud83e": 1}}, "logit_bias"),
         (CHAT, {"mirostat": 2}, "mirostat"),
         (CHAT, {"nvext": {"greed_sampling": True}}, "nvext.greed_sampling"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix"),

@@ -95,6 +95,17 @@ def test_forced_tokens_take_no_steps_of_their_own(model):
     assert len(bench.steps) == 2
 
 
+def test_a_seeded_repeat_ends_its_prompt_with_the_same_step_as_the_first(model):
+    bench = Bench(model)
+    guide = Grammars(model.vocabulary).compile('start: "a long way in " /[ab]/', "grammar")
+    last_steps = []
+    for _ in "ab":
+        bench.submit(words(20, 0), 100, Sampling(seed=1), guide=guide.copy())
+        bench.finish()
+        last_steps.append(bench.steps[-1])
+    assert last_steps == [1, 1]
+
+
 def test_the_count_of_cells_in_use_is_llama_cpps_own(model):
     bench, chance = Bench(model, context=300, capacity=512, shortlisting_ids=8), random.Random(0)
     for number in range(80):

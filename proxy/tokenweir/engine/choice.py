@@ -78,11 +78,14 @@ class Choice:
         return ready
 
 
-def echo_scores(vocabulary: Vocabulary, job: Job) -> list[Scored]:
-    """The prompt's own logprobs."""
-    stream, scored = TextStream(()), []
+def echo_scores(vocabulary: Vocabulary, job: Job, text: str) -> list[Scored]:
+    """The prompt's own logprobs, with their places in `text`."""
+    stream, scored, offset = TextStream(()), [], 0
     for token, score in zip(job.prompt, [None, *job.prompt_scores], strict=True):
-        scored.append(Scored(token, score, stream.length))
-        is_added = token == vocabulary.bos and len(scored) == 1
-        stream.push(b"" if is_added else vocabulary.spelling(token))
+        scored.append(Scored(token, score, offset))
+        piece = stream.push(vocabulary.spelling(token))
+        if not text.startswith(piece, offset):
+            # The tokenizer added a BOS, or the space that SentencePiece puts before a text.
+            piece = "" if token == vocabulary.bos else piece.removeprefix(" ")
+        offset += len(piece)
     return scored

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
+from tokenweir.engine import lark
+from tokenweir.engine.json_schemas import exact_keywords, rewrite
 from tokenweir.errors import Reject
 
 Grammar = dict[str, Any]
-_LONGEST_GBNF = 200_000
 # As json.dumps lays it out. With no choice of blanks, all but the values can be forced.
 _FIXED_LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)", re.DOTALL)
+_BLANK = r"(?:[ \t\r\n]|\\[ trns]|\\x(?:20|0[9aAdD]))"
+_ONLY_BLANKS = re.compile(rf"(?:{_BLANK}|\[{_BLANK}+\]|\(\?:|[()|*+?]|\{{[\d,]+\}})*+")
 
 
 class Constraint(NamedTuple):
@@ -29,7 +30,14 @@ def _schema(schema: Any) -> Grammar:
     if not isinstance(schema, dict):
         raise ValueError("it must be a JSON Schema object")
     # This also replaces any options of the client's, which could switch enforcement off.
-    return {"json_schema": schema | {"x-guidance": _FIXED_LAYOUT}}
+    return {"json_schema": rewrite(schema, exact_keywords) | {"x-guidance": _FIXED_LAYOUT}}
+
+
+def _blanks(pattern: Any) -> str:
+    """llguidance writes whatever this matches, JSON or not. Nor are most of Unicode's blanks."""
+    if not _ONLY_BLANKS.fullmatch(_text(pattern)):
+        raise ValueError("its whitespace pattern may match only spaces, tabs and line breaks")
+    return str(pattern).replace(r"\s", r"[ \t\r\n]")
 
 
 def _regex(pattern: Any) -> Grammar:
@@ -40,27 +48,12 @@ def _regex(pattern: Any) -> Grammar:
 def _choice(choices: Any) -> Grammar:
     if not isinstance(choices, list):
         raise ValueError("it must be a list of strings")
-    literals = " | ".join(json.dumps(_text(each), ensure_ascii=False) for each in choices)
+    literals = " | ".join(lark.literal(_text(each)) for each in choices)
     return {"lark_grammar": f"start: CHOICE\nCHOICE: {literals}"}
 
 
 def _grammar(source: Any) -> Grammar:
-    if is_lark_syntax(_text(source)):
-        return {"lark_grammar": source}
-    if len(source) > _LONGEST_GBNF:
-        raise ValueError(f"GBNF can have at most {_LONGEST_GBNF} characters")
-    try:
-        return {"lark_grammar": gbnf_to_lark(_GBNF_ESCAPE.sub(_spelt_out, source))}
-    except Exception as error:  # The converter raises this very type.
-        raise ValueError(f"it is not Lark with a start rule, and as GBNF: {error}") from None
-
-
-def _spelt_out(escape: re.Match[str]) -> str:
-    r"""Lark would refuse what the converter makes of \u00e9 and of \[."""
-    if not (digits := escape[1] or escape[2]):
-        return {r"\[": r"\x5b", r"\]": r"\x5d"}.get(escape[0], escape[0])
-    code = int(digits, 16)
-    return f"\\x{code:02x}" if code < 0x80 else chr(code)
+    return {"lark_grammar": lark.from_gbnf(source) if lark.is_gbnf(_text(source)) else source}
 
 
 def _response_format(given: Any) -> Grammar:
@@ -106,7 +99,7 @@ def constraint_in(body: dict[str, Any]) -> Constraint | None:
         grammar = _READERS[param](fields[param])
         for name in _WHITESPACE if "json_schema" in grammar else ():
             if fields.get(name) is not None:
-                grammar["json_schema"]["x-guidance"] = {"whitespace_pattern": _text(fields[name])}
+                grammar["json_schema"]["x-guidance"] = {"whitespace_pattern": _blanks(fields[name])}
         json.dumps(grammar, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
     except (ValueError, RecursionError) as error:
         message = f"{param} is not valid: {str(error)[:500]}"

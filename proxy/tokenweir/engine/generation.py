@@ -100,8 +100,9 @@ class Generation:
             self._cached_tokens += job.cached_tokens or 0
         if not self._order.request.echo:
             return part
-        deltas = [{"content": self._text_of(self._order.prompts[number])}, *part.deltas]
-        scored = echo_scores(self._vocabulary, job) if job.scores_prompt else []
+        text = self._text_of(self._order.prompts[number])
+        deltas = [{"content": text}, *part.deltas]
+        scored = echo_scores(self._vocabulary, job, text) if job.scores_prompt else []
         return part._replace(deltas=deltas, scored=[*scored, *part.scored])
 
     def _text_of(self, prompt: Prompt) -> str:

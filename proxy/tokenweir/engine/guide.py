@@ -35,29 +35,36 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         ends = sorted(vocabulary.end_tokens) or None
         self._tokenizer = lltokenizer_from_vocab(vocabulary.handle, eos_token=ends)
+        self._unknown = np.array(vocabulary.unknown_tokens, np.intp)
 
     def compile(self, grammar: str, param: str) -> Guide:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        # Only a first step shows that a grammar matches nothing at all.
+        # Only a first step shows that a grammar matches nothing, or forces text without end.
         trial = matcher.deep_copy()
-        trial.compute_bitmask()
+        if forced := trial.compute_ff_tokens():
+            trial.consume_tokens(forced)
+        else:
+            trial.compute_bitmask()
         if trial.is_error():
             message = f"{param} cannot be enforced: {_reason(trial)}"
             raise Reject(message, param=param, code="invalid_constraint")
-        return Guide(matcher, self._tokenizer)
+        return Guide(matcher, self._tokenizer, self._unknown)
 
 
 class Guide:
     """A place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer) -> None:
+    def __init__(
+        self, matcher: LLMatcher, tokenizer: LLTokenizer, unknown: NDArray[np.intp]
+    ) -> None:
         self._matcher = matcher
         self._tokenizer = tokenizer
+        self._unknown = unknown
         self._mask: bytes | None = None
         self._has_strayed = False
 
     def copy(self) -> Guide:
-        return Guide(self._matcher.deep_copy(), self._tokenizer)
+        return Guide(self._matcher.deep_copy(), self._tokenizer, self._unknown)
 
     def prepare(self) -> bytes:
         """Work out what may come next. It can be done while the model computes."""
@@ -69,7 +76,10 @@ class Guide:
         """For each token, whether it may come next."""
         bits = np.frombuffer(self.prepare(), np.uint8)
         self._check()
-        return np.unpackbits(bits, count=self._tokenizer.vocab_size, bitorder="little").view(bool)
+        allowed = np.unpackbits(bits, count=self._tokenizer.vocab_size, bitorder="little")
+        # llguidance takes these for the text "<unk>", but they add nothing to a reply.
+        allowed[self._unknown] = 0
+        return allowed.view(bool)
 
     def advance(self, token: int | None, room: int) -> list[int]:
         """Move past `token`, and past the tokens that must follow it, of which `room` at most."""
@@ -99,5 +109,5 @@ class Guide:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    reason = matcher.get_error().removesuffix("<non-verbose/>").strip()
+    reason = matcher.get_error().partition("<backtrace>")[0].removesuffix("<non-verbose/>").strip()
     return reason.replace("NoExtensionBias", "no text matches it")[:_LONGEST_REASON]

@@ -119,10 +119,13 @@ def read_request(body: dict[str, Any], endpoint: str, kind: type[_Fields]) -> _F
             raise Reject(message, param=f"nvext.{name}", code="unsupported_parameter")
         elif value and name in _UNSUPPORTED_IN_NVEXT:
             raise unsupported(f"nvext.{name}", f"nvext.{name}")
+    known = {name: body[name] for name in kind.__struct_fields__ if name in body}
     try:
-        known = {name: body[name] for name in kind.__struct_fields__ if name in body}
         # Not strict, so that 64.0 passes for 64.
         return msgspec.convert(known, kind, strict=False)
+    except UnicodeEncodeError as error:
+        param = next(name for name, value in known.items() if repr(error.object) in repr(value))
+        raise Reject(f"{param} holds half of a surrogate pair", param=param) from None
     except msgspec.ValidationError as error:
         place = re.search(r" - at (?:`key` in )?`\$\.([\w.]+).*`$", str(error))
         if place is None:

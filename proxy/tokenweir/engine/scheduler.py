@@ -105,20 +105,20 @@ class Scheduler:
             self._is_full = True
             return
         sequence.lane = cache.open(sequence.tokens, job.salt, found.ready, sequence.shortlisted)
-        sequence.lane.pauses = self._pauses(job, found)
+        sequence.lane.pauses = self._pauses(sequence, found)
         if job.cached_tokens is None:
             job.cached_tokens = min(found.ready.length, len(job.prompt))
         self._waiting.remove(sequence)
         self._running.append(sequence)
 
-    def _pauses(self, job: Job, found: Lookup) -> set[int]:
-        pauses = set()
+    def _pauses(self, sequence: Sequence, found: Lookup) -> set[int]:
+        job, pauses = sequence.job, set()
         if not self._cache.can_cut:
             likely_forks = (found.common, len(job.prompt) - _UNSETTLED_TAIL)
             pauses = {at for at in likely_forks if at - found.ready.length >= _WORTH_SHARING}
         if job.sampling.seed != -1:
             # A repeat finds all but the last token cached, and must round as the first did.
-            pauses.add(len(job.prompt) - 1)
+            pauses.add(len(sequence.tokens) - 1)
         return pauses
 
     def _step(self) -> None:

@@ -36,6 +36,7 @@ class Vocabulary:
         self._adds_bos = llama_cpp.llama_vocab_get_add_bos(vocab)
         # The tokens that a grammar must name, because llguidance never takes them for text.
         self.specials: dict[str, int] = {}
+        self.unknown_tokens: list[int] = []
         markers = set()
         for token in every:
             kind = llama_cpp.llama_vocab_get_attr(vocab, token)
@@ -43,6 +44,8 @@ class Vocabulary:
                 markers.add(text := self.text_of(token))
                 if text and kind & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL:
                     self.specials[text] = token
+                elif kind & llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN:
+                    self.unknown_tokens.append(token)
             elif kind & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED:
                 text = self.text_of(token)
                 if _BRACKETED.fullmatch(text) and not _HTML.fullmatch(text):

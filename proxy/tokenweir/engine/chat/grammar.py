@@ -11,14 +11,10 @@ from llguidance import LLMatcher
 
 from tokenweir.engine.chat.formats import CallFormat, Pieces, Slot, Span, Tags, marker, pieces
 from tokenweir.engine.chat.plan import Plan
-from tokenweir.engine.chat.schemas import (
-    PYTHON_WORDS,
-    Schema,
-    Unenforceable,
-    Value,
-    listed_values,
-)
+from tokenweir.engine.chat.schemas import PYTHON_WORDS, Value, listed_values
 from tokenweir.engine.chat.tools import Tool
+from tokenweir.engine.json_schemas import Schema, Unenforceable, exact_keywords, rewrite
+from tokenweir.engine.lark import literal
 from tokenweir.errors import Reject
 
 # Blanks are bounded, because a small model that may write any number of them never stops.
@@ -112,7 +108,7 @@ class _Writer:
             bodies = [f"{opens} {_either(bodies)} ({self._layout(pieces(prose.answer_close))})?"]
         start = _either([*bodies, *alone])
         if prose.thought:
-            gap = _literal(prose.gap if plan.is_verbatim else "")
+            gap = literal(prose.gap if plan.is_verbatim else "")
             if plan.is_thinking:
                 start = f"{self._through(prose.thought.close)} {gap} {start}"
             else:
@@ -136,7 +132,7 @@ class _Writer:
 
     def _through_marker(self, text: str) -> str:
         # The reader cannot tell a special token from its spelling, so both end the text.
-        spelt = self._define(f"{_ANY} {_literal(text)}", "lazy")
+        spelt = self._define(f"{_ANY} {literal(text)}", "lazy")
         if not self._special.search(text):
             return spelt
         return f"({spelt} | {self._define('/(?s:.+)/', 'TEXT')}? {self._layout((text,))})"
@@ -146,7 +142,7 @@ class _Writer:
             head = pieces(layout)
             lead, rest = head[: head.index(Slot.NAME)], head[head.index(Slot.NAME) + 1 :]
             suffix = self._layout(rest)
-            named = _either(f"{_literal(name)} {suffix} {rule}" for name, rule in arguments.items())
+            named = _either(f"{literal(name)} {suffix} {rule}" for name, rule in arguments.items())
             if not is_first:
                 start = self._layout(lead)
             elif self._plan.triggers and not self._plan.must_call:
@@ -171,6 +167,8 @@ class _Writer:
         return self._json(schema, rigour)
 
     def _json(self, schema: Schema, rigour: _Rigour) -> str:
+        if rigour is _Rigour.ALL:
+            schema = rewrite(schema, exact_keywords)
         options = {
             "whitespace_pattern": _JSON_BLANKS,
             "lenient": rigour is not _Rigour.ALL,
@@ -199,10 +197,10 @@ class _Writer:
         steps = [f'"" %if is_ones([0:{needed}])' if needed else '""']
         for bit, key in enumerate(parameters.keys):
             state = f"set_bit({bit}) %if bit_clear({bit})" if bit < _KEY_BITS else "_"
-            steps.append(f"{argument(key, _literal(key))} {rule}::{state}")
+            steps.append(f"{argument(key, literal(key))} {rule}::{state}")
         others = ""
         if parameters.is_open:
-            unlisted = "".join(f" & ~{_literal(key)}" for key in parameters.listed)
+            unlisted = "".join(f" & ~{literal(key)}" for key in parameters.listed)
             others = f" {argument(None, self._define(_OTHER_KEY + unlisted, 'KEY'))}*"
         if not parameters.keys:
             return others
@@ -218,9 +216,9 @@ class _Writer:
         if _ANY in strings:
             return self._through(tags.close)
         ways = []
-        padding, close = _literal(tags.padding), (tags.padding + tags.close,)
+        padding, close = literal(tags.padding), (tags.padding + tags.close,)
         if strings:
-            unclosed = f"~({_ANY} {_literal(tags.close)} {_ANY})"
+            unclosed = f"~({_ANY} {literal(tags.close)} {_ANY})"
             text = f"{padding} ({_either(strings)} & {unclosed})"
             # As one lexeme with what follows, as the lexer does not go back to end the value.
             if self._special.search(tags.close):
@@ -228,9 +226,9 @@ class _Writer:
                     f"{self._define(f'{text} {padding}', 'TEXT')} {self._layout((tags.close,))}"
                 )
             else:
-                ways.append(self._define(f"{text} {_literal(close[0])}", "lazy"))
+                ways.append(self._define(f"{text} {literal(close[0])}", "lazy"))
         if value.json:
-            words = [_literal(word) for word, text in PYTHON_WORDS.items() if value.allows(text)]
+            words = [literal(word) for word, text in PYTHON_WORDS.items() if value.allows(text)]
             written = _either([self._json(value.json, rigour), *words])
             ways.append(f"{padding} {written} {self._layout(close)}")
         if not ways:
@@ -241,7 +239,7 @@ class _Writer:
         """A regular expression for the bare strings that a schema allows."""
         rules = []
         if (values := listed_values(schema)) is not None:
-            rules.append(_either(_literal(each) for each in values if isinstance(each, str)))
+            rules.append(_either(literal(each) for each in values if isinstance(each, str)))
         if rigour is _Rigour.ALL:
             if schema.get("minLength") or "maxLength" in schema:
                 least, most = schema.get("minLength", 0), schema.get("maxLength", "")
@@ -266,7 +264,7 @@ class _Writer:
             elif run == [Slot.GAP]:
                 items.append(self._define(f"/{_BLANKS}/", "TEXT") + "?")
             else:
-                body = " ".join(_RUNS[p] if isinstance(p, Slot) else _literal(p) for p in run)
+                body = " ".join(_RUNS[p] if isinstance(p, Slot) else literal(p) for p in run)
                 is_whole = is_lazy and len(run) == len(parts)
                 items.append(self._define(body, "lazy" if is_whole else "TEXT"))
         return " ".join(items) or '""'
@@ -281,10 +279,6 @@ class _Writer:
 
 def _either(expressions: Iterable[str]) -> str:
     return f"({' | '.join(dict.fromkeys(expressions))})"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _regex(pattern: str) -> str:

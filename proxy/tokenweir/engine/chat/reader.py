@@ -69,11 +69,15 @@ class Reader:
 
     def _reply(self) -> _Step:
         plan, prose = self._plan, self._plan.prose
+        has_thought = False
         if prose.thought and plan.is_thinking:
             yield from self._passage(_REASONING, prose.thought)
-        while True:
+            has_thought = True
+        # A constrained answer follows one thought at most, and may itself look like another.
+        while not (has_thought and plan.is_verbatim):
             if prose.thought and (yield from self._skip(" " + prose.thought.open)):
                 yield from self._passage(_REASONING, prose.thought)
+                has_thought = True
             elif prose.aside and (yield from self._skip(" " + prose.aside.open)):
                 yield from self._passage(_CONTENT, prose.aside)
             else:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jsonschema_rs
@@ -12,13 +12,12 @@ import referencing.exceptions
 import referencing.jsonschema
 from llguidance import LLMatcher
 
-Schema = dict[str, Any]
+from tokenweir.engine.json_schemas import Keywords, Schema, Unenforceable, binding_keywords, rewrite
+
 # Qwen's templates print these values as Python does, and so its models write them.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
-_DATA = ("const", "enum", "default", "examples")
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
 _ACROSS_MEMBERS = _COMBINERS | {
@@ -28,18 +27,14 @@ _ACROSS_MEMBERS = _COMBINERS | {
 _MOST_BRANCHES = 512
 
 
-class Unenforceable(Exception):
-    """No grammar can hold a call to all that its schema says."""
-
-
 class Parameters:
     def __init__(self, schema: Schema) -> None:
-        self._root = _rewrite(schema, _without_hints)
+        self._root = rewrite(schema, _without_hints)
         resource = referencing.jsonschema.DRAFT202012.create_resource(self._root)
         self._resolver = referencing.Registry[Any]().with_resource("", resource).resolver()
         self._values: dict[str | None, Value] = {}
         top = self._root
-        with contextlib.suppress(Unenforceable, ValueError):
+        with contextlib.suppress(ValueError):
             [top] = self.branches({"type": "object", **top})
         members, needed = top.get("properties", {}), top.get("required", [])
         is_sound = (
@@ -74,9 +69,9 @@ class Parameters:
 
     def standalone(self, part: Any) -> Schema:
         """A part of the schema, with all that it refers to."""
-        moved: Schema = _rewrite({"allOf": [part]}, _pointing_into_defs)
+        moved: Schema = rewrite({"allOf": [part]}, _pointing_into_defs)
         if moved != {"allOf": [part]}:
-            moved["$defs"] = {"root": _rewrite(self._root, _pointing_into_defs)}
+            moved["$defs"] = {"root": rewrite(self._root, _pointing_into_defs)}
         return moved
 
     def branches(self, schema: Any) -> list[Schema]:
@@ -105,7 +100,9 @@ class Parameters:
                 if not isinstance(parts, list):
                     raise Unenforceable(f"{word} must be an array")
                 if word == "allOf":
-                    return [functools.reduce(_merged, parts, rest)]
+                    return [
+                        functools.reduce(lambda merged, part: _merged(part, merged), parts, rest)
+                    ]
                 return [_merged(part, rest) for part in parts if part is not False]
         kinds = schema.get("type", list(_TYPES))
         return [{**schema, "type": kind} for kind in kinds] if isinstance(kinds, list) else None
@@ -131,6 +128,8 @@ class Value:
         others = [branch for branch in branches if branch["type"] != "string"]
         if any(branch.keys() & _COMBINERS for branch in self.strings):
             self.problem = "not and if cannot be enforced on a string"
+        elif self.strings and len(branches) > 1 and _overlaps(parameters.standalone(schema)):
+            self.problem = "the branches of a oneOf overlap"
         self.json: Schema | None = None
         if others:
             self.json = parameters.standalone({"anyOf": others} if self.strings else schema)
@@ -169,6 +168,15 @@ def _has_values(branch: Schema) -> bool:
     return values is None or any(isinstance(value, str) == is_string for value in values)
 
 
+def _overlaps(schema: Schema) -> bool:
+    """Whether a value may fit two branches of a `oneOf`, which `branches` takes for `anyOf`."""
+    return '"oneOf"' in json.dumps(schema) and "oneOf" in _complaint_about(schema)
+
+
+def _complaint_about(schema: Schema) -> str:
+    return LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
+
+
 def _merged(schema: Any, rest: Schema) -> Schema:
     if schema is True:
         return rest
@@ -180,28 +188,13 @@ def _merged(schema: Any, rest: Schema) -> Schema:
     return {**rest, **schema}
 
 
-def _rewrite(schema: Any, change: Callable[[Schema], Iterator[tuple[str, Any]]]) -> Any:
-    if isinstance(schema, list):
-        return [_rewrite(item, change) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    rewritten = {}
-    for word, rule in change(schema):
-        if word in _SCHEMAS_BY_NAME and isinstance(rule, dict):
-            rewritten[word] = {name: _rewrite(part, change) for name, part in rule.items()}
-        else:
-            rewritten[word] = rule if word in _DATA else _rewrite(rule, change)
-    return rewritten
-
-
-def _without_hints(schema: Schema) -> Iterator[tuple[str, Any]]:
-    """Leave out what llguidance refuses though it rules out no value."""
-    for word, rule in schema.items():
+def _without_hints(schema: Schema) -> Keywords:
+    """Tools are often described loosely, so whatever binds nothing is left out."""
+    for word, rule in binding_keywords(schema):
         is_hint = (
             word in ("$schema", "$id", "x-guidance")
             or word in _ANNOTATIONS
             or (rule is None and word != "const")
-            or (word, rule) in (("propertyNames", {"type": "string"}), ("uniqueItems", False))
             or (word == "format" and not _is_known_format(str(rule)[:40]))
         )
         if not is_hint:
@@ -210,11 +203,10 @@ def _without_hints(schema: Schema) -> Iterator[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=64)
 def _is_known_format(name: str) -> bool:
-    grammar = LLMatcher.grammar_from_json_schema(json.dumps({"type": "string", "format": name}))
-    return not LLMatcher.validate_grammar(grammar)
+    return not _complaint_about({"type": "string", "format": name})
 
 
-def _pointing_into_defs(schema: Schema) -> Iterator[tuple[str, Any]]:
+def _pointing_into_defs(schema: Schema) -> Keywords:
     for word, rule in schema.items():
         is_local = word == "$ref" and isinstance(rule, str) and rule.startswith("#")
         yield word, "#/$defs/root" + rule[1:] if is_local else rule

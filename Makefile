@@ -12,8 +12,8 @@ run: .venv/embedded.installed
 test: .venv/dev.installed
 	$(BIN)/python -m pytest --ignore=tests/interop $(ARGS)
 
-# Real servers and clients, installed into .tools. Needs npm, and micromamba or a llama-server.
-test-interop: .venv/dev.installed $(addprefix .tools/,$(addsuffix .installed,llama dynamo clients aiperf node))
+# Real servers and clients, installed into .tools. Needs npm and micromamba.
+test-interop: .venv/dev.installed $(addprefix .tools/,$(addsuffix .installed,llama redis dynamo clients aiperf node))
 	$(BIN)/python -m pytest tests/interop $(ARGS)
 
 lint: .venv/dev.installed
@@ -23,7 +23,7 @@ lint: .venv/dev.installed
 
 bench: .venv/dev.installed .tools/llama-server.installed .tools/python-server.installed
 	$(BIN)/python bench/proxy.py
-	$(BIN)/python bench/limits.py
+	$(BIN)/python bench/large_requests.py
 	$(BIN)/python bench/scheduler.py
 	$(BIN)/python bench/engine.py
 
@@ -53,6 +53,11 @@ llama: .venv/created
 	@mkdir -p .tools
 	command -v llama-server || micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/llama" \
 		--channel conda-forge 'llama.cpp=*=cpu*'
+	@touch $@
+
+.tools/redis.installed:
+	@mkdir -p .tools
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/redis" --channel conda-forge redis-server
 	@touch $@
 
 # From the engine's own llama.cpp source, for the same device, so that both run the same kernels.

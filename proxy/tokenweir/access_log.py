@@ -9,12 +9,39 @@ import threading
 import time
 from typing import Any, Literal
 
+from tokenweir.exchange import Exchange
+
 Format = Literal["text", "json"]
 log = logging.getLogger("tokenweir")
 _MOST_WAITING = 100_000
 _LONGEST_TEXT = 200
 # A pipe takes this much in one piece, so the lines of several workers do not mix.
 _ATOMIC_WRITE = 4096
+
+
+def entry_for(
+    exchange: Exchange, model: str | None, client: str | None, request_id: str | None, attempts: int
+) -> dict[str, Any]:
+    stats, backend = exchange.stats, exchange.backend
+    return {
+        "method": exchange.method,
+        "path": exchange.path,
+        "status": exchange.status,
+        "outcome": exchange.outcome,
+        "id": exchange.id,
+        "x_request_id": None if request_id == exchange.id else request_id,
+        "client": client,
+        "key": exchange.key_name,
+        "model": model,
+        "backend": backend and backend.name,
+        "replica": backend and backend.url,
+        "retries": attempts - 1 if attempts > 1 else None,
+        "input_tokens": stats.input_tokens,
+        "cached_tokens": stats.cached_tokens,
+        "output_tokens": stats.output_tokens,
+        "ttft_ms": stats.ttft and round(stats.ttft * 1000),
+        "duration_ms": round(stats.duration * 1000),
+    }
 
 
 class AccessLog:

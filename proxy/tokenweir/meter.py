@@ -105,7 +105,7 @@ class Meter:
                     output = output or choice_has_output(choice)
         else:
             output = carries_output(chunk)
-            self._saw_other_event = True
+            self._saw_other_event |= event._bytes is not None
             if "stop" in chunk and "index" in chunk:
                 self._is_finished[_count(chunk["index"]) or 0] = chunk["stop"] is True
             elif chunk.get("stop") is True or chunk.get("type") in _LAST_EVENTS:

@@ -20,7 +20,7 @@ class Outlet:
         self._frames: list[bytes] = []
         self._size = 0
         self._after_id = False
-        #: Whether the client has been given anything but keep-alives.
+        #: Whether the client has been given anything but comments.
         self.has_events = False
         self._written_at = time.monotonic()
         self._withheld_since: float | None = None
@@ -30,8 +30,8 @@ class Outlet:
 
     def put(self, event: Event) -> bool:
         """Queue an event. True means that the caller should `flush()` before it adds more."""
-        self.has_events = True
         frame = event._encode(self._after_id)
+        self.has_events = self.has_events or b"data:" in frame
         if event.id is not None:
             self._after_id = True
         self._frames.append(frame)
@@ -40,11 +40,6 @@ class Outlet:
             # The relay flushes before each read. This runs only if a plugin waits before then.
             self._overdue = self._loop.call_soon(self._write_late)
         return self._size > _FULL or self._late_write is not None
-
-    def put_keepalive(self, event: Event) -> None:
-        had_events = self.has_events
-        self.put(event)
-        self.has_events = had_events
 
     async def flush(self) -> None:
         """Write what is queued, and wait if the client is not keeping up."""

@@ -18,6 +18,8 @@ from tokenweir.outlet import Outlet
 from tokenweir.usage import ExtraUsage
 
 Source = tuple[Answer, ExtraUsage | None]
+#: Is told whether the client has seen nothing yet, and may then find another source.
+AfterCut = Callable[[StreamCut, bool], Awaitable[Source | None]]
 
 
 class Relay:
@@ -27,9 +29,8 @@ class Relay:
         source: Source,
         meter: Meter,
         config: Config,
-        after_cut: Callable[[StreamCut, bool], Awaitable[Source | None]],
+        after_cut: AfterCut,
     ) -> None:
-        """`after_cut` hears whether nothing has been seen, and may then find another source."""
         self._exchange = exchange
         self._source = source
         self._after_cut = after_cut
@@ -99,7 +100,7 @@ class Relay:
                     for event in framer.feed(data) if data else framer.finish():
                         if event._bytes is None:
                             if sse.is_keepalive(event):
-                                outlet.put_keepalive(event)
+                                outlet.put(event)
                                 continue
                         elif sse.is_done(event):
                             meter.see_done()

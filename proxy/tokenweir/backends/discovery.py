@@ -10,9 +10,7 @@ from yarl import URL
 async def addresses_of(url: str) -> list[str] | None:
     """None if the name does not resolve now."""
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(
-            URL(url).raw_host, None, type=socket.SOCK_STREAM
-        )
+        found = await asyncio.to_thread(socket.getaddrinfo, URL(url).raw_host, None)
     except OSError:
         return None
     # A server with an address of each family is still one server.

@@ -1,0 +1,213 @@
+"""Give the client its answer or its error, and note how that ended."""
+
+import asyncio
+import logging
+import socket
+import struct
+from collections.abc import Callable
+
+from aiohttp import web
+from multidict import istr
+
+from tokenweir import headers, jsonio, shapes, websocket
+from tokenweir.backends.answer import Answer, SocketAnswer
+from tokenweir.chain import blame
+from tokenweir.config import Config
+from tokenweir.endpoints import GENERATING
+from tokenweir.errors import Failure, Reject, StreamCut
+from tokenweir.exchange import Exchange, Outcome
+from tokenweir.meter import Meter
+from tokenweir.relay import AfterCut, Relay, Source
+from tokenweir.reply import Reply
+
+log = logging.getLogger("tokenweir")
+_REQUEST_ID = istr("X-Request-Id")
+_HUNG_UP = 499  # As nginx logs it.
+# Beyond this, JSON from a path that we do not know is a download.
+_LARGEST_OTHER_JSON = 8 * 2**20
+
+
+def wants_stream(exchange: Exchange) -> bool:
+    return exchange.endpoint in GENERATING and exchange.body.get("stream") is True
+
+
+class Delivery:
+    def __init__(
+        self, config: Config, request: web.BaseRequest, exchange: Exchange, meter: Meter
+    ) -> None:
+        self._config = config
+        self._request = request
+        self._exchange = exchange
+        self._meter = meter
+        self.chain = config.chain
+        #: What the client asked for, whatever the plugins then asked the backend for.
+        self.client_streams = False
+        #: Shown a whole reply before the plugins are.
+        self.on_reply: Callable[[Reply], object] | None = None
+        self.success: Outcome = "ok"
+        #: Stands unless the exchange gets to some other end.
+        self.ending: tuple[Outcome, int] = ("cancelled", _HUNG_UP)
+        self.refused_by: str | None = None
+        self.request_id: str | None = None
+        self._begun: web.StreamResponse | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._begun is not None
+
+    async def deliver(self, source: Source, after_cut: AfterCut) -> web.StreamResponse:
+        """The answer decides how it is relayed: a request for a stream may get a JSON error."""
+        answer, _ = source
+        if isinstance(answer, SocketAnswer):
+            return await self._deliver_socket(answer)
+        exchange = self._exchange
+        if exchange.method == "HEAD":
+            return await self._deliver_opaque(answer)
+        if await self._is_event_stream(answer):
+            return await self._deliver_events(source, after_cut)
+        if exchange.endpoint not in ("audio", "other"):
+            body = await answer.read_all()
+        else:
+            body = (
+                await answer.read_all(_LARGEST_OTHER_JSON)
+                if headers.is_json(answer.headers)
+                else b""
+            )
+            if not body or len(body) > _LARGEST_OTHER_JSON:
+                answer.unread(body)
+                return await self._deliver_opaque(answer)
+        answer.close()
+        reply = Reply._from_wire(body, answer.status, answer.headers)
+        self._meter.see_reply(reply)
+        if self.on_reply is not None:
+            self.on_reply(reply)
+        final = await self.chain.outbound(exchange, reply)
+        # A plugin that put its own reply in place of an error, or asked the backend for a whole
+        # one, has not changed what the client is waiting for.
+        is_plugins_doing = (
+            final is not reply or reply.status != answer.status or not wants_stream(self._exchange)
+        )
+        return self._respond(final, self.client_streams and is_plugins_doing and not final.is_error)
+
+    async def _is_event_stream(self, answer: Answer) -> bool:
+        is_labelled = headers.media_type(answer.headers) == "text/event-stream"
+        if is_labelled and answer.status < 300:
+            return True
+        if not (is_labelled or (answer.status == 200 and wants_stream(self._exchange))):
+            return False
+        # Some servers mislabel a stream, which must not take it round `on_stream`, or an error.
+        answer.unread(start := await answer.read())
+        return start.lstrip().startswith((b"d", b"e", b"i", b"r", b":"))
+
+    def _respond(self, reply: Reply, as_stream: bool = False) -> web.Response:
+        try:
+            body = (
+                shapes.as_stream(self._exchange, reply.json)
+                if as_stream
+                else reply._current_bytes()
+            )
+        except TypeError as error:
+            raise blame(self.chain.suspects("on_response"), "on_response", error) from None
+        if body is not reply._bytes:
+            headers.forget_digests(reply.headers)
+            if as_stream or not headers.is_json(reply.headers):
+                reply.headers["Content-Type"] = (
+                    "text/event-stream" if as_stream else "application/json"
+                )
+        reply.headers.popall("Content-Length", None)
+        sent = self._with_added(reply.headers)
+        response = web.Response(body=body, status=reply.status, headers=sent)
+        self._end_with(reply.status)
+        return response
+
+    def _with_added(self, own: headers.Headers) -> headers.Headers:
+        own.setdefault(_REQUEST_ID, self._request.headers.get(_REQUEST_ID) or self._exchange.id)
+        own.update(self._exchange.response_headers)
+        self.request_id = own[_REQUEST_ID]
+        return headers.sendable(own)
+
+    async def _deliver_events(self, source: Source, after_cut: AfterCut) -> web.StreamResponse:
+        answer, _ = source
+        answer.headers["X-Accel-Buffering"] = "no"
+        self._begun = response = web.StreamResponse(
+            status=answer.status, headers=self._with_added(answer.headers)
+        )
+        relay = Relay(self._exchange, source, self._meter, self._config, after_cut)
+        try:
+            await relay.run(self.chain, self._request, response)
+        finally:
+            # Clients hang up as soon as they have read the end, which is no cancellation.
+            if relay.error is not None:
+                self._end_in(relay.error)
+            elif relay.ended:
+                self._end_with(502 if self._meter.saw_error else answer.status)
+        return response
+
+    async def _deliver_opaque(self, answer: Answer) -> web.StreamResponse:
+        """Audio and files are relayed as they come. Plugins see the status and headers."""
+        bodiless = Reply._from_wire(b"", answer.status, answer.headers)
+        reply = await self.chain.outbound(self._exchange, bodiless)
+        if reply._current_bytes():
+            return self._respond(reply)
+        sent = self._with_added(reply.headers)
+        self._begun = response = web.StreamResponse(status=reply.status, headers=sent)
+        response.content_length = answer.length
+        await response.prepare(self._request)
+        while data := await answer.read():
+            await response.write(data)
+        self._end_with(reply.status)
+        return response
+
+    async def _deliver_socket(self, answer: SocketAnswer) -> web.StreamResponse:
+        self._begun = response = websocket.accept(answer.socket, self._config.max_body)
+        response.headers.update(self._with_added(answer.headers))
+        if not response.can_prepare(self._request):
+            raise Reject("This is not a valid WebSocket handshake.")
+        await response.prepare(self._request)
+        self._end_with(answer.status)
+        if await websocket.relay(response, answer.socket):
+            self._end_with(502)
+        return response
+
+    def fail(self, error: Exception) -> web.StreamResponse:
+        transport = self._request.transport
+        if isinstance(error, ConnectionError) and (transport is None or transport.is_closing()):
+            raise asyncio.CancelledError from error
+        if not isinstance(error, Reject):
+            log.error("Request %s failed", self._exchange.id, exc_info=error)
+            error = Failure("The proxy failed; see its log.", 500, code="internal_error")
+        self._end_in(error)
+        if self._begun is not None and self._begun.prepared:
+            # Too late for a status. A body that lacks its end is all that can show the failure.
+            if transport is not None:
+                _break_off(transport, reset=self._request.version < (1, 1))
+            return self._begun
+        sent = self._with_added(headers.Headers({"Content-Type": "application/json"}))
+        sent.update(headers.sendable(headers.Headers(error.headers)))
+        response = web.Response(body=jsonio.dumps(error.json), status=error.status, headers=sent)
+        if error.status == 408:
+            response.force_close()
+        return response
+
+    def _end_with(self, status: int) -> None:
+        failed = status >= 400 or self._meter.saw_error
+        self.ending = ("failed" if failed and self.success == "ok" else self.success, status)
+
+    def _end_in(self, error: Reject) -> None:
+        self.ending = ("failed" if isinstance(error, Failure) else "rejected", error.status)
+        if isinstance(error, StreamCut):
+            log.warning("Request %s: %s", self._exchange.id, error.message)
+        elif not isinstance(error, Failure):
+            self.refused_by = error._plugin
+
+
+def _break_off(transport: asyncio.Transport, reset: bool) -> None:
+    if reset:
+        # In HTTP/1.0 an orderly close is how a complete body ends.
+        no_linger = struct.pack("ii", 1, 0)
+        transport.get_extra_info("socket").setsockopt(
+            socket.SOL_SOCKET, socket.SO_LINGER, no_linger
+        )
+        transport.abort()
+    else:
+        transport.close()

@@ -1,0 +1,114 @@
+"""Two copies of the proxy that share their limits through a real Redis."""
+
+import asyncio
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from harness import CHAT, REQUEST, completion, eventually
+from servers import free_port
+from tokenweir.shared import accounts, quotas
+
+
+class Redis:
+    def __init__(self, program):
+        self.program, self.port = program, free_port()
+        self.url = f"redis://:hunter2@127.0.0.1:{self.port}"
+
+    async def start(self):
+        options = f"--bind 127.0.0.1 --port {self.port} --requirepass hunter2 --save".split()
+        self.process = subprocess.Popen([self.program, *options, ""], stdout=subprocess.DEVNULL)
+        await eventually(self._listens)
+
+    def _listens(self):
+        with socket.socket() as trial:
+            return trial.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+async def redis(tool, stack):
+    server = Redis(tool("redis/bin/redis-server"))
+    await server.start()
+    stack.callback(server.stop)
+    return server
+
+
+@pytest.fixture
+def copies(proxy, redis):
+    async def start(**quota):
+        keys = {name: {"key": name, **quota} for name in "ab"}
+        clients = [await proxy(keys=keys, redis=redis.url) for _ in range(2)]
+        for client in clients:
+            client.session.headers["api-key"] = "a"
+        return clients
+
+    return start
+
+
+async def served(clients, count, key="a"):
+    calls = (clients[n % 2].post(CHAT, REQUEST, headers={"api-key": key}) for n in range(count))
+    statuses = [result.status for result in await asyncio.gather(*calls)]
+    assert set(statuses) <= {200, 429}
+    return statuses.count(200)
+
+
+async def test_requests_a_minute_add_up(copies):
+    assert await served(await copies(requests_per_minute=25), 200) == 25
+
+
+async def test_tokens_add_up(copies, upstream):
+    one, other = await copies(tokens_per_minute=100)
+    upstream.replies(completion(usage={"prompt_tokens": 150, "completion_tokens": 50}))
+    assert (await one.chat()).status == 200
+    await asyncio.sleep(0.1)
+    refused = await other.chat()
+    assert refused.status == 429
+    assert 30 <= int(refused.headers["Retry-After"]) <= 91
+
+
+async def test_a_running_request_counts_for_as_long_as_its_proxy_lives(
+    copies, upstream, monkeypatch
+):
+    monkeypatch.setattr(accounts, "_HOLD_SECONDS", 0.6)
+    one, other = await copies(max_concurrent=1)
+    upstream.streams(asyncio.Event())
+    async with one.open_stream():
+        upstream.replies(completion())
+        await asyncio.sleep(1.5)
+        assert (await other.chat()).status == 429
+    await asyncio.sleep(0.1)
+    assert {(await other.chat()).status for _ in range(20)} == {200}
+
+
+async def test_the_requests_of_a_proxy_that_died_stop_counting(copies, redis, monkeypatch):
+    monkeypatch.setattr(accounts, "_HOLD_SECONDS", 0.6)
+    client, _ = await copies(max_concurrent=1)
+    dead = accounts.RedisAccounts(redis.url)
+    await dead.open(accounts.Claim("1", "a", accounts.Quota(None, None, 1), 0))
+    await dead.disconnect()
+    assert (await client.chat()).status == 429
+    await asyncio.sleep(0.7)
+    assert (await client.chat()).status == 200
+
+
+@pytest.mark.parametrize("outage", [signal.SIGKILL, signal.SIGSTOP])
+async def test_without_redis_each_copy_limits_by_itself_until_it_is_back(
+    copies, redis, outage, caplog, monkeypatch
+):
+    monkeypatch.setattr(quotas, "_RETRY_REDIS", 0.2)
+    clients = await copies(requests_per_minute=10)
+    assert await served(clients, 4) == 4
+    redis.process.send_signal(outage)
+    assert await served(clients, 40) == 16
+    assert caplog.text.count("Redis is unusable") == 2 and "hunter2" not in caplog.text
+    redis.stop()
+    await redis.start()
+    await asyncio.sleep(0.3)
+    assert await served(clients, 2, key="b") == 2
+    assert await served(clients, 40, key="b") == 8

@@ -63,6 +63,9 @@ class Mock(asyncio.Protocol):
         if head_size < 4 or len(self.request) < head_size + (int(length[1]) if length else 0):
             return
         request, self.request = self.request, bytearray()
+        self.answer(request)
+
+    def answer(self, request):
         if request.startswith(b"GET"):
             self.transport.write(MODELS)
         elif request.startswith(b"POST /v1/embeddings"):
@@ -71,14 +74,14 @@ class Mock(asyncio.Protocol):
             self.transport.write(OPENING + TOKEN * CHUNKS + ENDING)
         elif len(request) < 2000 and b'"paced"' in request:
             self.transport.write(OPENING)
-            self.pace(PACED_CHUNKS)
+            self.send_paced(PACED_CHUNKS)
         else:
             self.transport.write(REPLY)
 
-    def pace(self, left):
+    def send_paced(self, left):
         self.transport.write(TOKEN if left else ENDING)
         if left:
-            asyncio.get_running_loop().call_later(PACE, self.pace, left - 1)
+            asyncio.get_running_loop().call_later(PACE, self.send_paced, left - 1)
 
 
 async def serve(port):

@@ -24,6 +24,7 @@ PERSON = {
     "additionalProperties": False,
     "$defs": {"pet": {"enum": ["cat", "chó", "🐢", 7]}},
 }
+INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
 AS_FORMAT = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
 ALWAYS_A = {"type": "object", "required": ["a"]}
 SUM = r"\d{1,3}( [+-] \d{1,3}){2}"
@@ -59,6 +60,7 @@ CONSTRAINTS = [
     ({"guided_json": {"const": 10**18}}, str(10**18).__eq__),
     ({"guided_grammar": 'root ::= "caf\\u00e9 \\U0001F331"'}, "café 🌱".__eq__),
     ({"guided_grammar": r'root ::= "\[" [\]]'}, "[]".__eq__),
+    ({"guided_json": INT64}, lambda text: -(2**63) <= int(text) < 2**63),
     ({"max_tokens": 5}, bool),
 ]
 
@@ -191,7 +193,7 @@ async def test_a_grammar_that_leads_nowhere_part_way_is_an_error_not_an_answer(c
 
 
 @pytest.mark.filterwarnings("ignore:Sending a large body")
-@pytest.mark.parametrize(("links", "status"), [(20_000, 200), (60_000, 400)])
+@pytest.mark.parametrize(("links", "status"), [(9000, 200), (60_000, 400)])
 async def test_a_long_chain_of_rules_does_not_crash_the_engine(client, links, status):
     rules = "".join(f"r{n}: r{n + 1}\n" for n in range(links))
     result = await client.chat(guided_grammar=f'start: r0\n{rules}r{links}: "a"')

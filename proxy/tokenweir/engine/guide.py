@@ -14,16 +14,17 @@ from tokenweir.errors import Reject
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _LONGEST_REASON = 500
-# llguidance recurses, up to 5 kB at a time, once for each of these, and an overflow is fatal.
-_MOST_PARTS = 50_000
+# llguidance recurses, up to 5 kB at a time, once for each part, and an overflow is fatal. Its time
+# grows with the square of one constraint's parts, and it cannot be interrupted.
+_MOST_PARTS, _MOST_PARTS_OF_TOOLS = 10_000, 50_000
 #: The stack that a thread needs to compile any grammar within that limit.
 STACK_SIZE = 512 * 2**20
 
 
 def refuse_if_too_intricate(source: object, param: str) -> None:
-    text = json.dumps(source)
-    if sum(map(text.count, ("{", "(", "\\n"))) > _MOST_PARTS:
-        message = f"{param} has more than {_MOST_PARTS} rules, groups and subschemas"
+    text, most = json.dumps(source), _MOST_PARTS_OF_TOOLS if param == "tools" else _MOST_PARTS
+    if sum(map(text.count, ("{", "(", "\\n", "?", "*"))) > most:
+        message = f"{param} has more than {most} rules, groups, repetitions and subschemas"
         raise Reject(message, param=param, code="invalid_constraint")
 
 

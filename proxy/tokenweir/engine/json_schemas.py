@@ -9,7 +9,9 @@ Keywords = Iterator[tuple[str, Any]]
 
 _DATA = ("const", "enum", "default", "examples")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_WITH_NUMBERS = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_BOUNDS = {"minimum": -1, "maximum": 1, "exclusiveMinimum": -1, "exclusiveMaximum": 1}
+_WITH_NUMBERS = ("const", "enum", *_BOUNDS)
+_LARGEST_EXACT = 2**53 - 1
 _RULES_OUT_NOTHING = (("propertyNames", {"type": "string"}), ("uniqueItems", False))
 
 
@@ -46,6 +48,12 @@ def exact_keywords(schema: Schema) -> Keywords:
     counted = len(required) if isinstance(required, list) else 0
     if has_free_names and isinstance(least, int) and least > counted + 1:
         raise Unenforceable("minProperties could be met by writing one name twice")
+    # Generated schemas give 64-bit bounds. Whatever lies within narrower ones satisfies those too.
+    schema = schema | {
+        word: sign * _LARGEST_EXACT
+        for word, sign in _BOUNDS.items()
+        if isinstance(schema.get(word), int | float) and sign * schema[word] > _LARGEST_EXACT
+    }
     for word in _WITH_NUMBERS:
         _refuse_rounded(schema.get(word))
     return binding_keywords(schema)

@@ -10,10 +10,11 @@ from harness import (
     USAGE,
     USAGE_CHUNK,
     chunk,
-    completion,
     frame,
     text,
 )
+from tokenweir import Reply
+from tokenweir.testing import run
 
 REPLY = {
     "id": "c1",
@@ -44,10 +45,9 @@ CONTENTS = {"choices": [{"message": {"content": "t0"}}, {"message": {"content": 
     ],
 )
 @pytest.mark.parametrize("name", ["response_fields", "requested_fields"])
-async def test_a_request_names_what_to_keep(proxy, upstream, name, paths, expected):
-    upstream.replies(REPLY)
-    assert (await (await proxy()).chat(**{name: paths})).json == expected
-    assert upstream.last.json == REQUEST
+def test_a_request_names_what_to_keep(name, paths, expected):
+    result = run("defaults", REQUEST | {name: paths}, backend=REPLY)
+    assert (result.json, result.sent) == (expected, REQUEST)
 
 
 async def test_a_request_cannot_win_back_what_the_operator_removes(proxy, upstream):
@@ -114,15 +114,14 @@ async def test_native_replies_are_flat_and_only_their_last_frame_is_cut(proxy, u
 
 
 @pytest.mark.parametrize("status", [200, 400])
-async def test_errors_are_never_filtered(proxy, upstream, status):
-    upstream.replies({"error": {"message": "no"}}, status)
-    assert (await (await proxy()).chat(response_fields=["id"])).error == {"message": "no"}
+def test_errors_are_never_filtered(status):
+    failure = Reply({"error": {"message": "no"}}, status)
+    assert run("defaults", backend=failure, response_fields=["id"]).error == {"message": "no"}
 
 
 @pytest.mark.parametrize("paths", ["id", [1], ["a"] * 1000])
-async def test_bad_paths_are_a_400(proxy, upstream, paths):
-    upstream.replies(completion())
-    result = await (await proxy(["filter_fields"])).chat(response_fields=paths)
+def test_bad_paths_are_a_400(paths):
+    result = run("filter_fields", response_fields=paths)
     assert (result.status, result.error["param"]) == (400, "response_fields")
 
 
@@ -180,11 +179,10 @@ async def test_bad_paths_are_a_400(proxy, upstream, paths):
         ),
     ],
 )
-async def test_streaming_does_not_win_back_a_dropped_field(proxy, upstream, endpoint, path, events):
-    upstream.streams(*map(frame, events))
-    client = await proxy([{"filter_fields": {"drop": {endpoint: [path]}}}])
-    result = await client.post(f"/v1/{endpoint}", {"stream": True})
-    assert [event["type"] for event in result.events] == [event["type"] for event in events]
+def test_streaming_does_not_win_back_a_dropped_field(endpoint, path, events):
+    plugin = {"filter_fields": {"drop": {endpoint: [path]}}}
+    result = run(plugin, backend=events, endpoint=endpoint, stream=True)
+    assert [event.json["type"] for event in result.events] == [event["type"] for event in events]
     assert (b"secret" in result.body, b"kept" in result.body) == (False, True)
 
 

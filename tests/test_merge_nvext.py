@@ -1,6 +1,7 @@
 import pytest
 
 from harness import REQUEST
+from tokenweir.testing import run
 
 
 @pytest.mark.parametrize(
@@ -23,9 +24,9 @@ from harness import REQUEST
         ),
     ],
 )
-async def test_each_field_ends_up_once_at_the_root(proxy, upstream, prefer, sent, expected):
-    await (await proxy([{"merge_nvext": {"prefer": prefer}}])).chat(**sent)
-    assert upstream.last.json == REQUEST | expected
+def test_each_field_ends_up_once_at_the_root(prefer, sent, expected):
+    result = run([{"merge_nvext": {"prefer": prefer}}], REQUEST, **sent)
+    assert result.sent == REQUEST | expected
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ async def test_each_field_ends_up_once_at_the_root(proxy, upstream, prefer, sent
         ({"max_completion_tokens": 5, "nvext": {"min_tokens": 6}}, "above max_tokens (5), got 6"),
     ],
 )
-async def test_contradictions_are_a_400(proxy, sent, said):
-    result = await (await proxy()).chat(**sent)
+def test_contradictions_are_a_400(sent, said):
+    result = run("defaults", REQUEST, **sent)
     assert result.status == 400
     assert said in result.error["message"]

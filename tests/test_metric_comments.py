@@ -3,6 +3,7 @@ import pytest
 
 from harness import DONE, FINISH, REQUEST, ROLE, USAGE_CHUNK, chunk, completion, frame, text
 from tokenweir import TokenMetrics
+from tokenweir.testing import Rig
 
 A = text("a")
 ASKING = {"nvext": {"annotations": ["llm_metrics"]}}
@@ -13,14 +14,13 @@ def running(content, tokens):
     return text(content, usage={"prompt_tokens": 24, "completion_tokens": tokens})
 
 
-async def test_comments_wait_to_be_asked_for_and_the_asking_is_not_sent_on(proxy, upstream):
-    client = await proxy()
-    upstream.streams(A, FINISH, DONE)
-    assert not (await client.stream()).metrics
-    assert (await client.stream(**ASKING)).metrics
-    assert "nvext" not in upstream.last.json
-    await client.stream(nvext={"annotations": ["llm_metrics", "token_ids"]})
-    assert upstream.last.json["nvext"] == {"annotations": ["token_ids"]}
+def test_comments_wait_to_be_asked_for_and_the_asking_is_not_sent_on():
+    with Rig("defaults") as rig:
+        assert b"llm_metrics" not in rig.send(stream=True).body
+        asked = rig.send(stream=True, **ASKING)
+        assert b": llm_metrics" in asked.body and "nvext" not in asked.sent
+        both = rig.send(stream=True, nvext={"annotations": ["llm_metrics", "token_ids"]})
+        assert both.sent["nvext"] == {"annotations": ["token_ids"]}
 
 
 async def test_exact_counts_come_from_running_usage_which_the_client_never_sees(proxy, upstream):

@@ -1,6 +1,7 @@
 """`Rewrite`: the same as `re.sub` however the text is cut, in every endpoint's format."""
 
 import json
+import random
 import re
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from tokenweir import Exchange, Reject, Rewrite, TextPlugin, request_texts
+from tokenweir import Assembler, Event, Exchange, Reject, Rewrite, TextPlugin, request_texts
 from tokenweir.testing import (
     CUT,
     assert_same_at_every_split,
@@ -18,6 +19,7 @@ from tokenweir.testing import (
     run,
 )
 from tokenweir.text import patterns
+from tokenweir.text.streams import StreamRewriter
 
 EVERYTHING = ("text", "reasoning", "arguments")
 
@@ -307,3 +309,30 @@ CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "[
 def test_the_texts_of_a_request(body, expected):
     texts = request_texts(Exchange("POST", "/", "other", body=body))
     assert ", ".join(f"{text.role} {text.kind} {text.value}" for text in texts) == expected
+
+
+NAMES = ["choices", "delta", "message", "content", "text", "index", "type", "tool_calls", "id"]
+NAMES += ["function", "arguments", "input", "finish_reason", "item", "response", "output", "usage"]
+NAMES += ["content_block", "partial_json", "output_index", "sequence_number", "stop", "logprobs"]
+TYPES = ["content_block_start", "content_block_delta", "content_block_stop", "message_delta"]
+TYPES += ["message_start", "tool_use", "response.output_text.delta", "response.output_text.done"]
+
+
+def odd_value(chance, depth):
+    if depth and chance.random() < 0.7:
+        members = {name: odd_value(chance, depth - 1) for name in chance.sample(NAMES, 5)}
+        return members if chance.random() < 0.7 else list(members.values())[:2]
+    return chance.choice([None, True, 0, 1, "", "a", "ab", '{"a', *chance.sample(TYPES, 2)])
+
+
+def test_events_of_no_known_shape_break_nothing():
+    chance, rewrite = random.Random(0), Rewrite("ab", "#", kinds=EVERYTHING)
+    for _ in range(500):
+        rewriter, assembler = StreamRewriter(rewrite._new_scanner, EVERYTHING), Assembler()
+        for _ in range(6):
+            if isinstance(odd := odd_value(chance, 4), dict):
+                event = Event(json=odd | {"type": chance.choice([None, *TYPES])})
+                assembler.add(event)
+                assert rewriter.push(event)[-1] is event
+        assert all(event.data for event in rewriter.finish())
+        assert isinstance(assembler.json, dict)

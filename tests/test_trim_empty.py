@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from harness import DONE, ENVELOPE, FINISH, REQUEST, ROLE, USAGE, chunk, completion, frame, text
+from tokenweir.testing import run
 
 A, B, BLANK = text("a"), text("b"), text("")
 OPENED = {"role": "assistant", "content": "a"}
@@ -12,10 +13,11 @@ OPENED = {"role": "assistant", "content": "a"}
 @pytest.mark.parametrize(
     ("interior", "between"), [(False, [{"content": ""}, {"content": None}]), (True, [])]
 )
-async def test_blank_chunks_go_from_the_ends(proxy, upstream, interior, between):
-    upstream.streams(ROLE, BLANK, A, BLANK, text(None), B, chunk({}), BLANK, FINISH, BLANK, DONE)
-    result = await (await proxy([{"trim_empty": {"interior": interior}}])).stream()
-    assert result.deltas == [OPENED, *between, {"content": "b"}, {}]
+def test_blank_chunks_go_from_the_ends(interior, between):
+    script = [ROLE, BLANK, A, BLANK, text(None), B, chunk({}), BLANK, FINISH, BLANK, DONE]
+    result = run({"trim_empty": {"interior": interior}}, backend=script, stream=True)
+    deltas = [event.json["choices"][0]["delta"] for event in result.events]
+    assert deltas == [OPENED, *between, {"content": "b"}, {}]
 
 
 @pytest.mark.parametrize(
@@ -26,9 +28,9 @@ async def test_blank_chunks_go_from_the_ends(proxy, upstream, interior, between)
         frame({**ENVELOPE, "choices": [], "usage": None}),
     ],
 )
-async def test_known_blank_shapes_go(proxy, upstream, blank):
-    upstream.streams(blank, A, blank, FINISH, DONE)
-    assert (await (await proxy()).stream()).body == A + FINISH + DONE
+def test_known_blank_shapes_go(blank):
+    result = run("defaults", backend=[blank, A, blank, FINISH, DONE], stream=True)
+    assert result.body == A + FINISH + DONE
 
 
 @pytest.mark.parametrize(
@@ -50,10 +52,9 @@ async def test_known_blank_shapes_go(proxy, upstream, blank):
         frame({"choices": [{"index": {}, "text": "odd"}]}),
     ],
 )
-async def test_whatever_says_something_stays(proxy, upstream, informative):
+def test_whatever_says_something_stays(informative):
     stream = informative + A + FINISH + informative + DONE
-    upstream.streams(stream)
-    assert (await (await proxy()).stream()).body == stream
+    assert run("defaults", backend=[stream], stream=True).body == stream
 
 
 async def test_interleaved_choices_each_keep_their_text_one_role_and_their_end(proxy, upstream):
@@ -110,10 +111,9 @@ async def test_on_empty_error(proxy, upstream):
     assert await client.series("blank_replies_total") == 2
 
 
-async def test_completions_are_trimmed_too(proxy, upstream):
+def test_completions_are_trimmed_too():
     chunks = [frame({"choices": [{"index": 0, "text": each}]}) for each in ("", "a", "")]
-    upstream.streams(*chunks, DONE)
-    result = await (await proxy()).post("/v1/completions", {"prompt": "", "stream": True})
+    result = run("defaults", backend=[*chunks, DONE], endpoint="completions", stream=True)
     assert result.body == chunks[1] + DONE
 
 

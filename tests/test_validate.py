@@ -2,6 +2,7 @@ import pytest
 
 from harness import REQUEST
 from tokenweir.errors import StartupError
+from tokenweir.testing import Rig, run
 
 CALL = {"id": "t1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 TOOL = {"type": "function", "function": {"name": "now"}}
@@ -46,17 +47,19 @@ AS_CLIENTS_ALSO_SEND = [
 
 
 @pytest.mark.parametrize("fields", AS_OPENAI_DOCUMENTS + AS_CLIENTS_ALSO_SEND)
-async def test_what_ordinary_clients_send_passes_unchanged(proxy, upstream, fields):
-    assert (await (await proxy(["validate"])).chat(**fields)).status == 200
-    assert upstream.last.json == REQUEST | fields
+def test_what_ordinary_clients_send_passes_unchanged(fields):
+    assert run("validate", REQUEST, **fields).sent == REQUEST | fields
 
 
-async def test_strict_takes_what_openai_documents_and_no_more(proxy):
-    client = await proxy([{"validate": {"strict": True}}])
-    assert {(await client.chat(**fields)).status for fields in AS_OPENAI_DOCUMENTS} == {200}
-    assert {(await client.chat(**fields)).status for fields in AS_CLIENTS_ALSO_SEND} == {400}
-    misspelt = await client.chat(temprature=1)
-    assert misspelt.error["message"] == "temprature is not a known field; did you mean temperature?"
+def test_strict_takes_what_openai_documents_and_no_more():
+    with Rig([{"validate": {"strict": True}}]) as rig:
+        assert {rig.send(REQUEST, **fields).status for fields in AS_OPENAI_DOCUMENTS} == {200}
+        assert {rig.send(REQUEST, **fields).status for fields in AS_CLIENTS_ALSO_SEND} == {400}
+        misspelt = rig.send(REQUEST, temprature=1)
+        assert (
+            misspelt.error["message"]
+            == "temprature is not a known field; did you mean temperature?"
+        )
 
 
 @pytest.mark.parametrize(
@@ -96,11 +99,11 @@ async def test_strict_takes_what_openai_documents_and_no_more(proxy):
         ({"top_logprobs": 2}, "top_logprobs needs logprobs to be true"),
     ],
 )
-async def test_a_refusal_says_what_was_sent_and_what_is_allowed(proxy, upstream, fields, message):
-    result = await (await proxy()).chat(**fields)
+def test_a_refusal_says_what_was_sent_and_what_is_allowed(fields, message):
+    result = run("defaults", REQUEST | fields)
     assert (result.status, result.error["message"]) == (400, message)
     assert result.error["param"] == message.split()[0]
-    assert not upstream.requests
+    assert result.sent is None
 
 
 @pytest.mark.parametrize(
@@ -118,31 +121,31 @@ async def test_a_refusal_says_what_was_sent_and_what_is_allowed(proxy, upstream,
         ("responses", {"temperature": 9}, None),
     ],
 )
-async def test_the_other_endpoints(proxy, path, body, param):
-    result = await (await proxy()).post(f"/v1/{path}", body)
+def test_the_other_endpoints(path, body, param):
+    result = run("defaults", body, path=f"/v1/{path}")
     assert result.json.get("error", {}).get("param") == param
     assert result.status == (400 if param else 200)
 
 
-async def test_limits_and_roles_change_single_rules_for_their_own_entry(proxy):
+def test_limits_and_roles_change_single_rules_for_their_own_entry():
     limits = {"temperature": {"maximum": 5}, "top_k": {"maximum": 50}, "n": {"maximum": None}}
-    client = await proxy([{"validate": {"limits": limits, "roles": ["ipython"]}}])
-    messages = [{"role": "ipython", "content": "a"}]
-    assert (await client.chat(temperature=4, n=500, messages=messages)).status == 200
-    assert "between 0 and 5" in (await client.chat(temperature=6)).error["message"]
-    assert (await client.chat(nvext={"top_k": 51})).error["param"] == "nvext.top_k"
-    assert (await (await proxy()).chat(temperature=4, top_k=51)).error["param"] == "temperature"
+    with Rig([{"validate": {"limits": limits, "roles": ["ipython"]}}]) as rig:
+        messages = [{"role": "ipython", "content": "a"}]
+        assert rig.send(REQUEST, temperature=4, n=500, messages=messages).status == 200
+        assert "between 0 and 5" in rig.send(REQUEST, temperature=6).error["message"]
+        assert rig.send(REQUEST, nvext={"top_k": 51}).error["param"] == "nvext.top_k"
+        assert run("defaults", REQUEST, temperature=4, top_k=51).error["param"] == "temperature"
 
 
 @pytest.mark.parametrize("by_endpoint", [False, True])
-async def test_the_operators_own_schema(proxy, by_endpoint):
+def test_the_operators_own_schema(by_endpoint):
     schema = {"required": ["user"], "properties": {"user": {"pattern": "^team-"}}}
-    client = await proxy([{"validate": {"schema": {"chat": schema} if by_endpoint else schema}}])
-    assert (await client.chat()).error["message"] == "user is required"
-    assert (await client.chat(user="x")).error["message"] == 'user must match ^team-, got "x"'
-    assert (await client.chat(user="team-a")).status == 200
-    embedded = await client.post("/v1/embeddings", {"input": "a"})
-    assert embedded.status == (200 if by_endpoint else 400)
+    with Rig([{"validate": {"schema": {"chat": schema} if by_endpoint else schema}}]) as rig:
+        assert rig.send(REQUEST).error["message"] == "user is required"
+        assert rig.send(REQUEST, user="x").error["message"] == 'user must match ^team-, got "x"'
+        assert rig.send(REQUEST, user="team-a").status == 200
+        embedded = rig.send({"input": "a"}, path="/v1/embeddings")
+        assert embedded.status == (200 if by_endpoint else 400)
 
 
 async def test_a_schemas_ref_is_never_fetched(proxy, upstream):

@@ -10,7 +10,16 @@ from typing import Any, Literal, NamedTuple
 
 from cachetools import TTLCache
 
-from tokenweir import Assembler, Event, Exchange, Reply, choices_of, counter, hookimpl
+from tokenweir import (
+    Assembler,
+    Event,
+    Exchange,
+    Reply,
+    carries_output,
+    choices_of,
+    counter,
+    hookimpl,
+)
 
 _ENDPOINTS = ("chat", "completions", "responses", "messages", "embeddings", "rerank")
 # With these, the server's own state decides the answer, or no one entry serves both forms.
@@ -153,7 +162,7 @@ class Cache:
 def _is_finished(exchange: Exchange, reply: Any) -> bool:
     if exchange.endpoint in ("embeddings", "rerank"):
         return bool(reply)
-    if not (isinstance(reply, dict) and exchange.stats.has_output):
+    if not (carries_output(reply)):
         return False
     if exchange.endpoint == "responses":
         return reply.get("status") in ("completed", "incomplete")

@@ -33,6 +33,8 @@ class Assembler:
 
     def __init__(self) -> None:
         self._whole: Json = {}
+        self._choices = _Indexed()
+        self._blocks = _Indexed()
 
     def add(self, event: Event) -> None:
         """It takes a copy, so later edits of the event do not reach it."""
@@ -53,21 +55,24 @@ class Assembler:
     def json(self) -> Json:
         """The reply so far. A Responses stream has its output only in its last event."""
         whole: Json = _settled(self._whole)
-        for choice in choices_of(whole):
+        choices, blocks = _settled(self._choices), _settled(self._blocks)
+        whole |= {
+            name: items for name, items in [("choices", choices), ("content", blocks)] if items
+        }
+        for choice in choices:
             if "delta" in choice:
                 whole["object"] = "chat.completion"
-                choice["message"] = _message_from(choice.pop("delta"))
-        for block in whole["content"] if isinstance(whole.get("content"), list) else ():
-            if arguments := block.pop("partial_json", None):
+                choice["message"] = _message_from(_object(choice.pop("delta")))
+        for block in blocks:
+            if isinstance(arguments := block.pop("partial_json", None), str):
                 # A limit on tokens can end the arguments half-way.
                 with contextlib.suppress(ValueError):
                     block["input"] = jsonio.loads(arguments.encode(errors="backslashreplace"))
         return whole
 
     def _add_chunk(self, chunk: Json) -> None:
-        choices = self._whole.setdefault("choices", _Indexed())
         for piece in choices_of(chunk):
-            choice = choices.item(piece)
+            choice = self._choices.item(piece)
             for name, value in piece.items():
                 if name in ("delta", "text", "logprobs", "token_ids"):
                     _extend(choice, {name: value})
@@ -80,17 +85,17 @@ class Assembler:
     def _add_messages_event(self, event: Json) -> None:
         whole, delta = self._whole, event.get("delta")
         if isinstance(event.get("message"), dict):
-            self._whole = {**event["message"], "content": _Indexed()}
+            self._whole = event["message"]
         elif event["type"] == "message_delta" and isinstance(delta, dict):
-            counts = {name: n for name, n in (event.get("usage") or {}).items() if n is not None}
-            whole |= {**delta, "usage": {**(whole.get("usage") or {}), **counts}}
+            counts = {name: n for name, n in _object(event.get("usage")).items() if n is not None}
+            whole |= {**delta, "usage": {**_object(whole.get("usage")), **counts}}
         elif event["type"] in ("content_block_start", "content_block_delta"):
-            block = whole.setdefault("content", _Indexed()).item(event)
+            block = self._blocks.item(event)
             if isinstance(delta, dict):
                 delta.pop("type", None)
                 _extend(block, {"citations": [delta["citation"]]} if "citation" in delta else delta)
             else:
-                _extend(block, event.get("content_block") or {})
+                _extend(block, _object(event.get("content_block")))
 
 
 def _extend(whole: Json, delta: Json) -> None:
@@ -139,9 +144,14 @@ def _settled(value: Any) -> Any:
     return value
 
 
-def _message_from(delta: Json | None) -> Json:
-    message = {"role": None, "content": None, **(delta or {})}
+def _object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _message_from(delta: Json) -> Json:
+    message = {"role": None, "content": None, **delta}
     message["role"] = message["role"] or "assistant"
-    for call in message.get("tool_calls") or ():
-        call.pop("index", None)
+    if isinstance(calls := message.get("tool_calls"), list):
+        for call in calls:
+            call.pop("index", None)
     return message

@@ -85,7 +85,7 @@ def _deltas(message: Json, split: Split | None) -> Iterator[Json]:
     for name in texts:
         yield from ({name: piece} for piece in split(message[name]) if piece)
     for call in calls:
-        arguments = call.get("function", {}).get("arguments")
+        arguments = (call.get("function") or {}).get("arguments")
         if not isinstance(arguments, str):
             yield {"tool_calls": [call]}
             continue

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from tokenweir import jsonio, sse
 from tokenweir.assembly import Assembler
-from tokenweir.content import choices_of
 from tokenweir.event import Event
 from tokenweir.exchange import Exchange
 from tokenweir.headers import Headers, media_type
@@ -104,7 +103,7 @@ def _of_first_choice(texts: list[Text], kind: Kind) -> list[Text]:
     def is_first(text: Text) -> bool:
         root, member = text._trail[0]
         if member == "choices":
-            return not choices_of(root)[text._trail[1][1]].get("index")
+            return not root[member][text._trail[1][1]].get("index")
         return bool(member != "output_text")  # A copy of the rest, for convenience.
 
     return [text for text in texts if text.kind == kind and is_first(text)]

@@ -12,7 +12,6 @@ from typing import Any, Self, TypeVar
 
 from aiohttp import web
 
-from tokenweir import jsonio
 from tokenweir.backends.answer import Answer
 from tokenweir.backends.mock import MockReplica
 from tokenweir.chain import Chain, Plugin
@@ -77,7 +76,7 @@ class Rig:
         if not path and endpoint not in builders.PATHS:
             raise ValueError(f"endpoint is one of {', '.join(builders.PATHS)}; else give a path")
         body = builders.request(request, endpoint) if isinstance(request, str) else request
-        data = jsonio.dumps({**body, **fields})
+        data = json.dumps({**body, **fields}).encode()
         path = path or builders.PATHS[endpoint]
         return self._wait_for(self._exchange("POST", path, headers or {}, data, backend))
 

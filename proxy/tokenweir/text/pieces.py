@@ -56,8 +56,6 @@ def _read_chunk(json: Json) -> Reading:
     reading = Reading()
     for text in texts_under(json, ("choices",)):
         trail = text._trail
-        if len(trail) < 3:
-            continue
         choice, member = trail[2]
         holder, key = trail[-1]
         if member == "message" or not isinstance(holder[key], str):
@@ -86,7 +84,10 @@ def _read_native(json: Json) -> Reading:
         return {**_only(json, ("index",)), "content": text, "stop": False}
 
     owner = _by_index(json)
-    pieces = [Piece(text, owner, None, False, carrier) for text in texts_under(json, ("content",))]
+    texts = texts_under(json, ("content",))
+    if not isinstance(json.get("content"), str):
+        return Reading(wholes=texts)
+    pieces = [Piece(text, owner, None, False, carrier) for text in texts]
     return Reading(pieces, ended=[owner] if json.get("stop") is True else [])
 
 
@@ -99,7 +100,9 @@ def _read_block(json: Json, kind: str) -> Reading:
     owner = _by_index(json)
     reading = Reading(ended=[owner] if kind == "content_block_stop" else [])
     for text in texts_under(json, ("content_block", "delta")):
-        if len(text._trail) == 2 and text._trail[1][1] == _BLOCK_DELTAS[text.kind][1]:
+        holder, key = text._trail[-1]
+        is_blocks_own = len(text._trail) == 2 and key == _BLOCK_DELTAS[text.kind][1]
+        if is_blocks_own and isinstance(holder[key], str):
             own_carrier = functools.partial(carrier, text.kind)
             reading.pieces.append(Piece(text, owner, text.kind, text.is_json, own_carrier))
         else:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenweir import jsonio
-from tokenweir.content import choices_of
 from tokenweir.exchange import Exchange
 
 Kind = Literal["text", "reasoning", "arguments"]
@@ -19,6 +18,7 @@ Trail = tuple[tuple[Any, Any], ...]
 _TEXTS: dict[str, Kind | None] = {
     **dict.fromkeys(("content", "text", "refusal", "summary", "transcript", "prompt_string")),
     **dict.fromkeys(("input", "output", "output_text", "stdout", "stderr", "code")),
+    **dict.fromkeys(("title", "context", "cited_text")),
     **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "reasoning"),
     **dict.fromkeys(("arguments", "partial_json"), "arguments"),
 }
@@ -26,6 +26,7 @@ _TEXTS: dict[str, Kind | None] = {
 _WRAPPERS: dict[str, Kind | None] = {
     **dict.fromkeys(("choices", "message", "delta", "audio", "source", "action", "operation")),
     **dict.fromkeys(("tool_calls", "function_call", "function", "custom"), "arguments"),
+    **dict.fromkeys(("citations", "citation")),
     "reasoning_details": "reasoning",
 }
 _MEMBERS = _TEXTS | _WRAPPERS
@@ -115,7 +116,7 @@ def replies_in(json: Any) -> list[dict[str, Any]]:
 def texts_under(json: dict[str, Any], names: Iterable[str], kind: Kind = "text") -> list[Text]:
     found: list[Text] = []
     for name in names:
-        if name in json and (name != "choices" or choices_of(json)):
+        if name in json and (name != "choices" or isinstance(json[name], list)):
             _collect(((json, name),), kind, "assistant", found)
     return found
 
@@ -144,7 +145,7 @@ def _collect(trail: Trail, kind: Kind, role: str, found: list[Text]) -> None:
             found.append(Text(kind, role, trail))
     elif isinstance(value, list):
         for position, item in enumerate(value):
-            if type(item) is not int:  # A prompt may be a million token ids.
+            if isinstance(item, dict if key in _WRAPPERS else dict | list | str):
                 _collect((*trail, (value, position)), kind, role, found)
     elif isinstance(value, dict):
         if kind == "arguments" and key in _PARSED_ARGUMENTS:

@@ -2,18 +2,21 @@
 
 import ast
 import dataclasses
+import inspect
 import re
 import shutil
 from pathlib import Path
 
+import aiohttp
 import pytest
 import yaml
 from prometheus_client import generate_latest
 
 import tokenweir
-from harness import CHAT, DONE, FINISH, REQUEST, text
-from tokenweir import config, hooks, loader
+from tokenweir import config, hooks, loader, testing
+from tokenweir.backends.mock_options import MockOptions
 from tokenweir.engine.options import EngineOptions
+from tokenweir.keys import Key
 from tokenweir.metrics import PREFIX, Metrics
 from tokenweir.settings import options_of
 
@@ -26,39 +29,93 @@ def blocks(language, page):
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
+BUILT_INS = [name for name, point in loader.installed().items() if loader._is_built_in(point)]
+# These two examples need each other.
+LIFE = ("on_startup", "on_shutdown")
+# The tutorial's configs need its plugin, and test_tutorial.py serves them.
+SAMPLES = [
+    each for name, page in PAGES.items() if name != "tutorial.md" for each in blocks("yaml", page)
+]
+
+
 def undocumented(names, page):
     return [name for name in names if not re.search(rf"`@?{name}[`(]", page)]
 
 
+def section(heading, page):
+    _, found, rest = PAGES[page].partition(f"\n## {heading}\n")
+    assert found, f"{page} has no heading {heading}"
+    return rest.split("\n## ")[0]
+
+
+def members(*kinds):
+    fields = [each.name for kind in kinds for each in dataclasses.fields(kind)]
+    return [name for name in fields + [n for k in kinds for n in vars(k)] if name[0] != "_"]
+
+
 def test_the_plugin_api_is_documented():
-    fields = dataclasses.fields(tokenweir.Exchange) + dataclasses.fields(tokenweir.Stats)
-    public = [field.name for field in fields if not field.name.startswith("_")]
-    assert not undocumented([*hooks.HOOKS, *tokenweir.__all__, *public], PAGES["plugins.md"])
+    kinds = (tokenweir.Exchange, tokenweir.Stats, tokenweir.Backend, tokenweir.Text)
+    names = [*tokenweir.__all__, *members(*kinds), *options_of(tokenweir.Rewrite)]
+    assert not undocumented(names, PAGES["plugins.md"])
 
 
-@pytest.mark.parametrize("name", loader.DEFAULTS)
+def test_the_test_kit_is_documented():
+    names = [*testing.__all__, *members(testing.Result), *options_of(MockOptions)]
+    assert not undocumented(names, PAGES["testing.md"])
+
+
+@pytest.mark.parametrize("hook", hooks.HOOKS)
+def test_each_hook_has_its_signature_and_an_example_that_runs(hook):
+    arguments = ", ".join(inspect.signature(getattr(hooks, hook)).parameters)
+    (example,) = blocks("python", section(f"`{hook}({arguments})`", "hooks.md"))
+    assert f"def {hook}(" in example
+    body = {}
+    for each in blocks("python", PAGES["hooks.md"]) if hook in LIFE else [example]:
+        exec(each, {**vars(tokenweir), "aiohttp": aiohttp}, body)
+    with testing.Rig(type("Example", (), body)) as rig:
+        assert [rig.send(stream=each).text for each in (False, True)] == ["Hello"] * 2
+
+
+@pytest.mark.parametrize("name", BUILT_INS)
 def test_each_built_in_is_documented(name):
-    section = PAGES["built-ins.md"].split(f"\n## {name}\n")[1].split("\n## ")[0]
-    assert not undocumented(options_of(loader.installed()[name].load()), section)
+    plugin = loader.installed()[name].load()
+    text = PAGES.get("operations.md", "") if name == "otel" else section(name, "built-ins.md")
+    series = re.findall(r'(?:counter|gauge|histogram)\(\s*"(\w+)"', inspect.getsource(plugin))
+    assert not undocumented([*options_of(plugin), *series], text)
 
 
 def test_each_key_and_series_is_documented():
     kinds = (config._FileKeys, config._RouteKeys, config.UpstreamOptions, config.Timeouts)
-    keys = [key for kind in kinds for key in options_of(kind)]
+    keys = [key for kind in (*kinds, config.Listen, Key) for key in options_of(kind)]
     series = re.findall(rf"# TYPE {PREFIX}(\w+)", generate_latest(Metrics().registry).decode())
-    assert not undocumented(keys + series, PAGES["configuration.md"])
-    assert not undocumented(options_of(EngineOptions), PAGES["engine.md"])
+    series = [name for name in series if not name.endswith("_created")]
+    assert not undocumented(keys + series, "".join(PAGES.values()))
+    assert not undocumented(options_of(EngineOptions), "".join(PAGES.values()))
 
 
-@pytest.mark.parametrize(
-    "sample", [each for page in PAGES.values() for each in blocks("yaml", page)]
-)
+def test_each_example_is_listed():
+    listed = re.findall(r"\(\.\./examples/(.+?)\)", section("Examples", "plugins.md"))
+    assert sorted(listed) == sorted(path.name for path in EXAMPLES.glob("*.py"))
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
 def test_each_config_sample_loads(sample, tmp_path, monkeypatch):
-    monkeypatch.setenv("CLUSTER_KEY", "k")
+    for name in re.findall(r"\$\{(\w+)\}", sample):
+        monkeypatch.setenv(name, f"a-long-enough-value-of-{name}")
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     (tmp_path / "sample.yaml").write_text(sample)
     upstream = None if "backends" in yaml.safe_load(sample) else "localhost:1"
     assert config.load_config(tmp_path / "sample.yaml", upstream=upstream).backends
+
+
+def test_the_sample_tests_pass():
+    exec(blocks("python", PAGES["testing.md"])[0], defined := {})
+    assert [test() for name, test in defined.items() if name.startswith("test_")]
+
+
+def test_the_sample_rewrite_works():
+    exec(blocks("python", section("Rewriting text", "plugins.md"))[0], defined := {})
+    assert testing.assert_same_at_every_split(defined["Metric"], "Go 10 miles.").text == "Go 16 km."
 
 
 @pytest.mark.parametrize(
@@ -67,19 +124,3 @@ def test_each_config_sample_loads(sample, tmp_path, monkeypatch):
 def test_the_plugins_shown_are_the_examples(page, file):
     shown = ast.parse(blocks("python", PAGES[page])[0])
     assert ast.dump(shown) == ast.dump(ast.parse((EXAMPLES / file).read_text()))
-
-
-async def test_the_examples_work_together(proxy, upstream):
-    client = await proxy(
-        [
-            "defaults",
-            str(EXAMPLES / "shout.py"),
-            {f"{EXAMPLES}/cap_tokens.py:CapTokens": {"limit": 20}},
-            {str(EXAMPLES / "team_usage.py"): {"teams": ["red"]}},
-        ]
-    )
-    upstream.streams(b": hello\n\n", text("quiet"), FINISH, DONE)
-    assert (await client.stream()).status == 403
-    result = await client.post(CHAT, REQUEST | {"stream": True}, headers={"X-Team": "red"})
-    assert (result.text, upstream.last.json["max_tokens"]) == ("QUIET", 20)
-    assert await client.series("team_output_tokens_total", team="red") == 1

@@ -21,8 +21,10 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/dev.installed .tools/llama-server.installed .tools/python-server.installed
+PEERS := llama-server python-server nginx vllm-router sglang-router litellm
+bench: .venv/dev.installed $(PEERS:%=.tools/%.installed)
 	$(BIN)/python bench/proxy.py
+	$(BIN)/python bench/features.py
 	$(BIN)/python bench/large_requests.py
 	$(BIN)/python bench/scheduler.py
 	$(BIN)/python bench/engine.py
@@ -68,6 +70,23 @@ llama: .venv/created
 .tools/python-server.installed: | .venv/dev.installed
 	$(PIP) install --quiet --target .tools/python-server \
 		uvicorn fastapi pydantic-settings sse-starlette 'starlette-context<0.4'
+	@touch $@
+
+.tools/nginx.installed:
+	@mkdir -p .tools
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/nginx" --channel conda-forge nginx
+	@touch $@
+
+.tools/vllm-router.installed:
+	$(call environment,vllm-router,vllm-router==0.1.17)
+	@touch $@
+
+.tools/sglang-router.installed:
+	$(call environment,sglang-router,sglang-router==0.3.2)
+	@touch $@
+
+.tools/litellm.installed:
+	$(call environment,litellm,'litellm[proxy]==1.108.*')
 	@touch $@
 
 # Only what the frontend imports: the full list has packages that need NVIDIA's own index.

@@ -9,6 +9,7 @@ import yaml
 from hypothesis import settings
 
 from harness import SMALL_MODEL, Upstream, client_for
+from tokenweir.backends.connection import Connection
 from tokenweir.config import load_config
 from tokenweir.server import running
 
@@ -26,6 +27,13 @@ seen = []
 def pytest_asyncio_loop_factories():
     """The loop that the product runs on."""
     return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(params=["lean", "aiohttp"])
+def each_client(request, monkeypatch):
+    """The proxy has two HTTP clients for its backends, which must behave alike."""
+    if request.param == "aiohttp":
+        monkeypatch.setattr(Connection, "_is_usual", lambda *_: False)
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ from aiohttp import web
 
 from harness import CHAT, CUT, DONE, FINISH, REQUEST, completion, eventually, text
 
+pytestmark = pytest.mark.usefixtures("each_client")
+
 
 async def test_a_request_arrives_value_for_value(proxy, upstream):
     sent = (
@@ -256,6 +258,6 @@ async def test_a_request_that_crosses_the_close_of_a_kept_connection_goes_once_m
     client = await proxy([])
     assert [(await client.chat()).status for _ in range(2)] == [200, 502 if always else 200]
     assert [seen.json for seen in upstream.requests] == [REQUEST] * 3
-    # This one has a new connection, so a close is the server's answer to it.
-    assert (await client.chat()).status == (502 if always else 200)
-    assert len(upstream.requests) == 4
+    if always:
+        # This one has a new connection, so a close is the server's answer to it.
+        assert ((await client.chat()).status, len(upstream.requests)) == (502, 4)

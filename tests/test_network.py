@@ -8,9 +8,11 @@ import pytest
 import trustme
 
 from harness import completion
-from tokenweir.backends import connection
+from tokenweir.backends import transport
 from tokenweir.backends.network import proxy_for
 from tokenweir.errors import StartupError
+
+pytestmark = pytest.mark.usefixtures("each_client")
 
 
 @pytest.fixture(autouse=True)
@@ -80,8 +82,8 @@ async def test_a_connection_is_given_up_before_servers_close_it(proxy, upstream)
     client = await proxy()
     await client.chat()
     await client.chat()
-    assert connection.KEEP_IDLE_CONNECTIONS < 5
-    await asyncio.sleep(connection.KEEP_IDLE_CONNECTIONS + 0.2)
+    assert transport.KEEP_IDLE_CONNECTIONS < 5
+    await asyncio.sleep(transport.KEEP_IDLE_CONNECTIONS + 0.2)
     await client.chat()
     first, second, late = (seen.peer for seen in upstream.requests)
     assert first == second != late

@@ -21,6 +21,8 @@ from harness import (
 )
 from tokenweir.sse import Framer
 
+pytestmark = pytest.mark.usefixtures("each_client")
+
 A, B = text("a"), text("b")
 ERRORS = [
     frame({"error": {"message": "too long"}}),

@@ -10,7 +10,8 @@ from aiohttp import web
 from multidict import istr
 
 from tokenweir import headers, jsonio, shapes, websocket
-from tokenweir.backends.answer import Answer, SocketAnswer
+from tokenweir.backends.answer import Answer
+from tokenweir.backends.client_answer import SocketAnswer
 from tokenweir.chain import blame
 from tokenweir.config import Config
 from tokenweir.endpoints import GENERATING

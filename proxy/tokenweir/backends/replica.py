@@ -58,7 +58,7 @@ class Replica:
     @property
     def load(self) -> int:
         """The requests that it has, or is about to."""
-        return self.in_flight + self._connection.answers.open
+        return self.in_flight + self._connection.open_answers
 
     async def send(
         self, method: str, target: Target, query: str, sent: Headers, body: bytes | Upload

@@ -1,0 +1,57 @@
+"""What the two HTTP clients have in common: the way to a server, and the words for failures."""
+
+import functools
+import os
+import re
+import socket
+import ssl
+from typing import NamedTuple
+
+from yarl import URL
+
+from tokenweir.errors import Failure, Unreachable
+
+#: uvicorn and llama-server close an idle connection after five seconds; we let go of it first.
+KEEP_IDLE_CONNECTIONS = 4.0
+#: llama-server also closes one after each stream, having promised to keep it. A close that crossed
+#: our request shows within this time, and the request goes again. A later one is its own doing.
+CROSSING_TIME = 1.0
+
+
+class Path(NamedTuple):
+    #: As in "Backend local".
+    name: str
+    socket_path: str | None = None
+    tls: ssl.SSLContext | None = None
+    proxy: URL | None = None
+    #: An IP address to use in place of the URL's host name.
+    pinned: str = ""
+
+
+@functools.lru_cache(maxsize=16)
+def seconds_to_keep(keep_alive: str) -> float:
+    """Less than the server's Keep-Alive header announces."""
+    seconds = re.search(r"timeout=(\d{1,6})", keep_alive)
+    return min(KEEP_IDLE_CONNECTIONS, 0.8 * int(seconds[1])) if seconds else KEEP_IDLE_CONNECTIONS
+
+
+def why_no_connection(error: OSError) -> str:
+    if isinstance(error, socket.gaierror):
+        return "its host name does not resolve"
+    if error.errno:
+        return os.strerror(error.errno).lower()
+    is_late = isinstance(error, TimeoutError)
+    return "connecting took too long (timeouts.connect)" if is_late else "the connection failed"
+
+
+def unreachable(name: str, reason: str) -> Unreachable:
+    return Unreachable(f"{name} cannot be reached: {reason}.", 502, code="backend_unreachable")
+
+
+def too_slow(name: str, seconds: float) -> Failure:
+    message = f"{name} did not answer within {seconds:g} s (timeouts.first_byte)."
+    return Failure(message, 504, code="backend_timeout")
+
+
+def no_answer(name: str, instead: str) -> Failure:
+    return Failure(f"{name} gave no HTTP answer ({instead}).", 502, code="backend_error")

@@ -320,3 +320,118 @@ async def test_what_a_full_backend_cannot_queue_goes_to_the_fallback(proxy, upst
     async with client.open_stream():
         assert (await client.chat()).status == 200
     assert counts([upstream, three[0]]) == [1, 1]
+
+
+async def never_answer(request):
+    await asyncio.Event().wait()
+
+
+@pytest.fixture
+def freeze(monkeypatch):
+    """Have a server's health checks go unanswered."""
+    monkeypatch.setattr("tokenweir.backends.replica._PROBE_TIMEOUT", 0.2)
+
+    def start(replica):
+        replica.handler = never_answer
+        del replica.pages["/v1/models"]
+
+    return start
+
+
+@pytest.mark.parametrize("has_sent_headers", [False, True])
+async def test_a_request_does_not_stay_with_a_replica_that_hangs(
+    replicated, three, freeze, has_sent_headers
+):
+    client = await replicated(count=2, health_interval=0.02)
+    three[0].handler = never_answer
+    if has_sent_headers:
+        three[0].streams(asyncio.Event())
+    three[1].streams(*GOOD)
+    call = asyncio.create_task(client.stream())
+    await eventually(lambda: three[0].requests)
+    freeze(three[0])
+    await eventually(call.done)
+    assert call.result().text == "a"
+
+
+@pytest.mark.parametrize("reason", ["has output", "not repeatable", "all hang"])
+async def test_a_request_that_cannot_move_waits_for_its_replica(replicated, three, freeze, reason):
+    client, thaw = await replicated(count=2, health_interval=0.02), asyncio.Event()
+    three[0].streams(*[text("b")] * (reason == "has output"), thaw, *GOOD)
+    if reason == "all hang":
+        freeze(three[1])
+        await eventually(lambda: len(three[1].requests) > 2)
+    call = asyncio.create_task(client.stream(background=reason == "not repeatable"))
+    await eventually(lambda: three[0].requests)
+    freeze(three[0])
+    await eventually(lambda: len(three[0].requests) > 4)
+    thaw.set()
+    assert (await call).body.endswith(DONE)
+    assert "POST" not in [seen.method for seen in three[1].requests]
+
+
+@pytest.mark.parametrize("limit", ["first_byte", "idle"])
+async def test_a_stream_that_times_out_before_any_output_goes_elsewhere(proxy, three, limit):
+    client = await proxy(backend={"url": [r.url for r in three]}, timeouts={limit: 0.3})
+    for replica in three:
+        replica.streams(*GOOD)
+    three[0].streams(asyncio.Event())
+    if limit == "first_byte":
+        three[0].handler = never_answer
+    assert (await client.stream()).text == "a"
+    assert (counts(three)[0], await client.series("replica_up")) == (1, 2)
+
+
+async def test_a_whole_reply_that_takes_too_long_is_not_started_again(proxy, three):
+    client = await proxy(backend={"url": [r.url for r in three]}, timeouts={"first_byte": 0.1})
+    three[0].handler = never_answer
+    assert ((await client.chat()).status, counts(three)) == (504, [1, 0, 0])
+
+
+async def test_a_stream_is_no_success_until_it_has_ended(proxy, upstream, caplog):
+    caplog.set_level("INFO")
+    client = await proxy()
+    upstream.streams(text("a"), CUT)
+    for _ in range(3):
+        await client.stream()
+    assert (caplog.text.count("is failing"), caplog.text.count("serving again")) == (1, 0)
+    upstream.streams(*GOOD)
+    await client.stream()
+    assert await client.series("replica_up") == 1
+
+
+async def test_an_embedded_fallback_is_skipped_for_an_endpoint_that_it_lacks(
+    proxy, upstream, random_gguf
+):
+    local = {"model": str(random_gguf), "preload": False, "threads": 1}
+    routes = [{"model": "*", "backend": "a", "fallback": "b"}]
+    client = await proxy(backends={"a": {"url": upstream.url}, "b": local}, routes=routes)
+    upstream.replies({"error": "busy"}, 503)
+    assert (await client.post("/v1/responses", {"model": "m", "input": "a"})).status == 503
+    assert (await client.chat(max_tokens=1)).status == 200
+
+
+async def test_a_request_follows_a_name_away_from_an_address_that_hangs(
+    proxy, upstream, freeze, monkeypatch
+):
+    addresses = ["127.0.0.1"]
+
+    async def addresses_of(url):
+        return addresses.copy()
+
+    async def only_the_new_answers(request):
+        if request.transport.get_extra_info("sockname")[0] == "127.0.0.1":
+            await never_answer(request)
+        return web.json_response(completion())
+
+    monkeypatch.setattr("tokenweir.backends.pool.addresses_of", addresses_of)
+    await web.TCPSite(upstream._runner, "127.0.0.2", upstream.port).start()
+    often = {"resolve_interval": 0.02, "health_interval": 0.02}
+    client = await proxy([], {"url": f"pods.test:{upstream.port}", "resolve": True, **often})
+    upstream.handler = only_the_new_answers
+    call = asyncio.create_task(client.chat())
+    await eventually(lambda: upstream.requests)
+    freeze(upstream)
+    upstream.handler, addresses[0] = only_the_new_answers, "127.0.0.2"
+    await eventually(call.done)
+    assert call.result().json == completion()

@@ -1,5 +1,6 @@
 """Offer a request to its route's replicas and fallbacks in turn, for as long as that is safe."""
 
+import asyncio
 import collections
 import time
 from typing import NamedTuple
@@ -10,10 +11,12 @@ from tokenweir.backends.pool import Pool
 from tokenweir.backends.replica import Replica
 from tokenweir.backends.routing import Router
 from tokenweir.config import Destination, Route
+from tokenweir.endpoints import GENERATING
+from tokenweir.engine.options import ENDPOINTS
 from tokenweir.errors import Failure, Reject, StreamCut, Unreachable
 from tokenweir.exchange import Backend
 from tokenweir.forwarding import Declined, Forwarder
-from tokenweir.headers import Headers
+from tokenweir.headers import Headers, media_type
 from tokenweir.metrics import Metrics
 from tokenweir.reply import Reply
 from tokenweir.shared.lease import Lease
@@ -44,9 +47,19 @@ class Failover:
         self._exchange = forwarder.exchange
         self._router = router
         self._stops = route.destinations
+        if len(self._stops) > 1 and forwarder.target.wire_path not in ENDPOINTS:
+            # An embedded fallback's refusal would hide the real failure, and stop clients retrying.
+            first, *fallbacks = self._stops
+            self._stops = [
+                first,
+                *(s for s in fallbacks if not router.pools[s.backend].is_embedded),
+            ]
         self._metrics = metrics
         self.attempts = 0
         self._replica: Replica | None = None
+        #: What the last attempt is at: the wait for an answer, or reading a good one.
+        self._waiting: asyncio.Timeout | None = None
+        self._reading: Answer | None = None
         self._tried: set[tuple[Destination, Replica]] = set()
         self._spent: dict[Destination, float] = collections.defaultdict(float)
         self._setbacks: list[_Setback] = []
@@ -56,7 +69,9 @@ class Failover:
 
     async def forward(self) -> Answer | Reply:
         pools = self._router.pools
-        if len(self._stops) > 1 or len(pools[self._stops[0].backend].replicas) > 1:
+        replicas = pools[self._stops[0].backend].replicas
+        # A name with one address may have another by the time that this fails.
+        if len(self._stops) > 1 or len(replicas) > 1 or replicas[0].pinned:
             self._as_sent = self._as_sent or (
                 self.forwarder.encode(),
                 self._exchange.headers.copy(),
@@ -66,24 +81,52 @@ class Failover:
             if pool.max_concurrent and not await self._has_place(stop, pool):
                 continue
             if self._place and self._place[0] is not pool:
-                self.close()
+                self._leave_place()
             if (result := await self._try(stop, pool)) is not None:
                 return result
         setback = min(self._setbacks, key=lambda each: each.rank)
-        self._exchange.backend, self._replica = setback.backend, None
+        self._exchange.backend = setback.backend
+        self._turn_to(None)
         if isinstance(setback.outcome, Reject):
             raise setback.outcome
         return setback.outcome
 
     def may_follow(self, cut: StreamCut) -> bool:
         """The last answer broke off. Whether `forward` has anywhere else to send the request."""
-        if self._replica is None or cut.status != 502:
+        self._reading = None
+        # A 503 is our own shutdown.
+        if self._replica is None or cut.status == 503:
             return False
         self._replica.standing.eject(cut.message)
         self._note(_FAILED, cut)
         return self._is_repeatable() and self._next_stop() is not None
 
     def close(self) -> None:
+        if self._replica and self._reading and self._exchange.stats.has_output:
+            self._replica.standing.note_success()
+        self._turn_to(None)
+        self._leave_place()
+
+    def _turn_to(self, replica: Replica | None) -> None:
+        if self._replica is not None:
+            self._replica.standing.on_hang.discard(self._give_up)
+        self._replica, self._reading = replica, None
+        if replica is not None:
+            replica.standing.on_hang.add(self._give_up)
+
+    def _give_up(self) -> None:
+        """The replica hangs. Leave it if that loses nothing, and a healthy one can take over."""
+        if self._exchange.stats.has_output or not self._is_repeatable():
+            return
+        stop = self._next_stop()
+        if not stop or self._left(stop, self._router.pools[stop.backend])[0].standing.is_ejected:
+            return
+        if self._waiting is not None and not self._waiting.expired():
+            self._waiting.reschedule(0)
+        elif self._reading is not None and self._exchange.endpoint in GENERATING:
+            self._reading.interrupt(StreamCut("The backend has stopped answering."))
+
+    def _leave_place(self) -> None:
         if self._place is not None:
             self._place[1].release()
             self._place = None
@@ -109,7 +152,7 @@ class Failover:
         exchange = self._exchange
         if exchange.endpoint in _NEVER_QUEUED or (self._place and self._place[0] is pool):
             return True
-        self.close()
+        self._leave_place()
         client, began = exchange.key_name or self.forwarder.request.remote or "", time.monotonic()
         try:
             self._place = pool, await self._router.take_place(pool, client)
@@ -125,7 +168,7 @@ class Failover:
         if self.attempts:
             self._restore_request()
             self._metrics.retries.labels(pool.name).inc()
-        replica = self._replica = await self._pick(pool, self._left(stop, pool))
+        self._turn_to(replica := await self._pick(pool, self._left(stop, pool)))
         self.attempts += 1
         self._tried.add((stop, replica))
         self._spent[stop] += 1
@@ -135,7 +178,7 @@ class Failover:
         replica.in_flight += 1
         began = time.monotonic()
         try:
-            result = await self.forwarder.attempt(replica)
+            result = await self._attempt(replica)
             return result if isinstance(result, Reply) else await self._judge(result, replica)
         except Declined as declined:
             # A 5xx is about this backend, not about the request.
@@ -147,12 +190,26 @@ class Failover:
             self._note(_FAILED, failure)
         except Failure as failure:
             broke = failure.code in ("backend_error", "backend_reply_cut")
-            if not (broke and self._is_repeatable()):
+            # A whole reply may be slow only because it is long, and would be so elsewhere too.
+            stalled = failure.code == "backend_timeout" and self._exchange.body.get("stream")
+            if not ((broke or stalled) and self._is_repeatable()):
                 raise
             self._note(_FAILED, failure)
         finally:
             replica.in_flight -= 1
         return None
+
+    async def _attempt(self, replica: Replica) -> Answer | Reply:
+        if not replica.standing.is_checked:
+            return await self.forwarder.attempt(replica)
+        try:
+            async with asyncio.timeout(None) as self._waiting:
+                return await self.forwarder.attempt(replica)
+        except TimeoutError:
+            message = f"Backend {replica.backend_name} has stopped answering."
+            raise Failure(message, 502, code="backend_error") from None
+        finally:
+            self._waiting = None
 
     async def _pick(self, pool: Pool, left: list[Replica]) -> Replica:
         replicas, chain = pool.in_order(left, self._exchange.body), self.forwarder.chain
@@ -164,7 +221,10 @@ class Failover:
     async def _judge(self, answer: Answer, replica: Replica) -> Answer | None:
         status = answer.status
         if status < 500 and status != 429:
-            replica.standing.note_success()
+            self._reading = answer
+            # A server that cuts every stream begins each with a 200, so `close` judges those.
+            if media_type(answer.headers) != "text/event-stream":
+                replica.standing.note_success()
             # Only now is it clear that those 500s were not the request's own fault.
             for other in self._gave_500 if status < 400 else ():
                 if other.backend_name == replica.backend_name:

@@ -84,6 +84,7 @@ class Pool:
             await asyncio.sleep(options.resolve_interval)
             for replica in [each for each in self._leaving if not each.load]:
                 self._leaving.remove(replica)
+                self._stop_check(replica)
                 await replica.close()
             await self._resolve(options)
 
@@ -101,9 +102,14 @@ class Pool:
             ]
             self.replicas = [each for each in self.replicas if each.address is not address] + has
             self._leaving += had.values()
-            for gone in self._checks.keys() & had.values():
-                self._checks.pop(gone).cancel()
+            # One that still has requests stays checked, in case its machine has died with them.
+            for idle in (each for each in had.values() if not each.load):
+                self._stop_check(idle)
         self._start_checks(options)
+
+    def _stop_check(self, replica: Replica) -> None:
+        if check := self._checks.pop(replica, None):
+            check.cancel()
 
     async def close(self) -> None:
         tasks = [*self._checks.values(), *filter(None, [self._following])]

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 log = logging.getLogger("tokenweir")
 _FIRST_EJECTION, _LONGEST_EJECTION = 1.0, 30.0
@@ -16,6 +17,8 @@ class Standing:
         self._name = name
         #: Whether health checks run, which then have the last word on a server that was gone.
         self.is_checked = False
+        #: Called at each check that finds the server hanging, for the requests that wait on it.
+        self.on_hang: set[Callable[[], None]] = set()
         self._is_gone = False
         self._ejected_until = self._ejection = 0.0
         self._errors = self._missed_checks = 0
@@ -31,6 +34,8 @@ class Standing:
         return not (self._is_gone or self.is_ejected)
 
     def note_success(self) -> None:
+        if self._is_gone and self.is_checked:
+            return
         if self._ejection:
             log.info("%s is serving again", self._name)
         self._is_gone, self._ejection, self._errors = False, 0.0, 0
@@ -56,6 +61,9 @@ class Standing:
     def note_check(self, passed: bool, was_slow: bool) -> None:
         self._missed_checks = 0 if passed else self._missed_checks + 1
         if passed and self._is_gone:
+            self._is_gone = False
             self.note_success()
         elif not passed and (not was_slow or self._missed_checks >= _MISSED_CHECKS):
             self.note_gone("it did not pass its health check")
+            for tell in list(self.on_hang) if was_slow else ():
+                tell()

@@ -112,3 +112,31 @@ async def test_without_redis_each_copy_limits_by_itself_until_it_is_back(
     await asyncio.sleep(0.3)
     assert await served(clients, 2, key="b") == 2
     assert await served(clients, 40, key="b") == 8
+
+
+async def test_a_request_that_ended_during_an_outage_does_not_count_after_it(
+    copies, redis, upstream, caplog, monkeypatch
+):
+    monkeypatch.setattr(quotas, "_RETRY_REDIS", 0)
+    client, _ = await copies(max_concurrent=1)
+    upstream.streams(asyncio.Event())
+    async with client.open_stream():
+        upstream.replies(completion())
+        redis.process.send_signal(signal.SIGSTOP)
+        assert (await client.chat()).status == 429
+    await eventually(upstream.hung_up.is_set)
+    redis.process.send_signal(signal.SIGCONT)
+    assert "Redis is unusable" in caplog.text
+    assert (await client.chat()).status == 200
+
+
+async def test_a_hang_up_at_any_step_of_admission_leaves_no_lease(redis, stack):
+    shared, quota = quotas.Quotas(), accounts.Quota(1000, 1000, 1000)
+    stack.push_async_callback(shared.close)
+    for steps in range(100):
+        admitting = asyncio.create_task(shared.admit(f"key-{steps}", quota, 0, redis.url))
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        if admitting.cancel():
+            with pytest.raises(asyncio.CancelledError):
+                await admitting

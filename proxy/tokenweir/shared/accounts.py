@@ -8,10 +8,10 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from limits import RateLimitItemPerMinute
 from limits.aio.storage import MemoryStorage
 from limits.aio.strategies import MovingWindowRateLimiter
 
-from limits import RateLimitItemPerMinute
 from tokenweir.errors import Reject
 from tokenweir.keys import Quota
 
@@ -20,6 +20,8 @@ _MINUTE = 60
 _NO_CEILING = 10**12
 # How long Redis remembers a running request whose proxy has stopped renewing it.
 _HOLD_SECONDS = 30
+# For a long outage. Any more are left to expire.
+_MOST_ENDED = 10_000
 
 
 @dataclass(frozen=True)
@@ -86,11 +88,19 @@ class RedisAccounts(Accounts):
         }
         super().__init__(RedisStorage("async+redis://", **options))
         self._redis = redis.Redis(connection_pool=pool)
+        #: Requests that are over, which Redis may still hold as running.
+        self._ended: dict[str, set[Claim]] = collections.defaultdict(set)
         self._renewing = asyncio.create_task(self._renew())
 
     async def close(self, claim: Claim, tokens: int) -> None:
         await super().close(claim, tokens)
         await self._redis.zrem(_running_set(claim.key), _member(claim))
+
+    def close_later(self, claim: Claim) -> None:
+        """Redis cannot be told now."""
+        self.running[claim.key].discard(claim)
+        if len(self._ended[claim.key]) < _MOST_ENDED:
+            self._ended[claim.key].add(claim)
 
     async def disconnect(self) -> None:
         self._renewing.cancel()
@@ -98,23 +108,34 @@ class RedisAccounts(Accounts):
 
     async def _hold(self, claim: Claim) -> tuple[int, int]:
         self.running[claim.key].add(claim)
-        name = _running_set(claim.key)
-        steps = self._holding(claim.key, {claim}).zremrangebyscore(name, 0, time.time())
-        *_, members = await steps.zrange(name, 0, -1).execute()
+        members = await self._update(claim.key, {claim})
         return len(members), sum(int(member.rpartition(b":")[2]) for member in members)
 
-    def _holding(self, key: str, claims: set[Claim]) -> Any:
-        name, until = _running_set(key), time.time() + _HOLD_SECONDS
+    async def _update(self, key: str, running: set[Claim]) -> list[bytes]:
+        """Tell Redis of these and of what has ended, and return all that the key has running."""
+        name, now, ended = _running_set(key), time.time(), self._ended[key].copy()
         steps: Any = self._redis.pipeline()
-        return steps.zadd(name, dict.fromkeys(map(_member, claims), until)).expire(name, _MINUTE)
+        if running:
+            steps.zadd(name, dict.fromkeys(map(_member, running), now + _HOLD_SECONDS))
+        if ended:
+            steps.zrem(name, *map(_member, ended))
+        steps.expire(name, _MINUTE).zremrangebyscore(name, 0, now).zrange(name, 0, -1)
+        members: list[bytes] = (await steps.execute())[-1]
+        self._ended[key] -= ended
+        return members
 
     async def _renew(self) -> None:
         while True:
             await asyncio.sleep(_HOLD_SECONDS / 3)
             for key, claims in list(self.running.items()):
+                if not (renewed := claims.copy()) and not self._ended[key]:
+                    continue
                 with contextlib.suppress(Exception):  # The next request reports an outage.
                     async with asyncio.timeout(_HOLD_SECONDS / 3):
-                        await self._holding(key, claims).execute()
+                        await self._update(key, renewed)
+                        # Those that ended meanwhile may just have been put back.
+                        if ended := renewed - claims:
+                            await self._redis.zrem(_running_set(key), *map(_member, ended))
 
 
 def _seconds_until_under(

@@ -35,7 +35,11 @@ class Quotas:
             task.add_done_callback(self._closing[key].discard)
 
         try:
-            if refusal := await self._open(claim, shared):
+            refusal = await self._open(claim, shared)
+            # Redis's client can swallow a cancellation, and nobody would release the lease.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError
+            if refusal:
                 raise refusal
         except BaseException:
             release()
@@ -82,9 +86,10 @@ class Quotas:
             if self._retry_redis_at is None:
                 async with asyncio.timeout(_REDIS_PATIENCE):
                     await shared.close(claim, used)
+                return
         except Exception as error:
             self._note_outage(error)
-        shared.running[claim.key].discard(claim)
+        shared.close_later(claim)
 
     def _note_outage(self, error: Exception) -> None:
         if self._retry_redis_at is None:

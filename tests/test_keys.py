@@ -90,6 +90,34 @@ async def test_a_key_reaches_and_sees_only_its_models(keyed, upstream):
     assert await as_b(client) == 200
 
 
+async def test_a_body_that_is_not_read_cannot_hide_a_model(keyed, upstream):
+    client = await keyed(config={"passthrough": "/api/*"}, models="m")
+    hidden, as_json = b'{"model": "private"}', {"Content-Type": "application/json"}
+    refused = [
+        await client.post("/api/chat", hidden),
+        await client.post("/api/chat?model=m", hidden),
+        await client.post("/api/chat", hidden + b" x", headers=as_json),
+    ]
+    assert ([result.status for result in refused], upstream.requests) == ([403] * 3, [])
+    assert (await client.post("/api/chat", {"model": "m"})).status == 200
+    assert (await client.post("/api/chat", hidden, headers={"Authorization": "Bearer sk-b"})).json
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "A" * 2000 + " word" * 8000}),
+        ("/infill", {"input_prefix": "word " * 4000, "input_suffix": "word " * 4000}),
+        ("/v1/rerank", {"query": "word " * 4000, "texts": ["word " * 4000]}),
+    ],
+)
+async def test_the_estimate_covers_the_whole_prompt(keyed, upstream, path, body):
+    client = await keyed([])
+    upstream.replies({})
+    await client.post(path, body)
+    assert await client.series("key_input_tokens_total") >= 10_000
+
+
 async def test_a_reroute_checks_the_keys_rights_again(keyed, plugin):
     mover = plugin("""
         @hookimpl
@@ -173,14 +201,25 @@ async def test_no_secret_is_shown(keyed, upstream, caplog, capfd):
         ("keys: {a: {key: ''}}", "keys.a.key: is empty"),
         ("keys: {a: }", "keys.a: is empty"),
         ("keys: {a: {key: sk-oops, max_concurrent: 0}}", "at least 1"),
+        ("keys: {a: $TEAM_A_KEY}", "is not filled in"),
+        ("keys: {a: {key: '${TEAM_A_KEY:?}'}}", "is not filled in"),
+        ("keys: {a: os.environ/TEAM_A_KEY}", "is not filled in"),
+        ("keys: {a: {key:sk-oops}}", "keys.a: needs `key: SECRET`"),
+        ("keys: {a: {sk-oops}}", "keys.a: needs `key: SECRET`"),
+        ("keys:\n  # a: sk-oops", "keys: lists no key"),
+        ("keys: {}", "keys: lists no key"),
         ("redis: sk-oops@host", "must be a URL"),
+        ("redis: redis://:sk-oops/x@host", "must be a URL"),
+        ("redis: redis://host?db=sk-oops", "must be a URL"),
+        ("backends: {a: {url: 'http://a/v1, http://b/v1'}}", "write a list"),
         ("cors: [example.com]", "not an origin"),
         ("listen: {cert_file: absent.pem}", "cannot read"),
     ],
 )
 def test_a_mistake_is_named_without_quoting_a_secret(settings, problem, tmp_path):
     with pytest.raises(StartupError, match=problem) as raised:
-        config_from(settings.encode(), tmp_path / "config.yaml", upstream="localhost:1")
+        upstream = None if "backends" in settings else "localhost:1"
+        config_from(settings.encode(), tmp_path / "config.yaml", upstream=upstream)
     assert "sk-oops" not in str(raised.value)
 
 

@@ -41,6 +41,10 @@ def check_path(config: Config, request: web.BaseRequest, target: Target, holds_k
 
 def check_models(key: Key, request: web.BaseRequest, exchange: Exchange, intake: Intake) -> None:
     """Every name that some server might take for the model."""
+    if exchange.endpoint == "other" and intake.opaque:
+        # Ollama, for one, reads a body as JSON whatever its label.
+        message = "This key is limited to some models, so on this path it can send only JSON."
+        raise Reject(message, 403, "model", "model_not_allowed")
     if intake.model is not None or exchange.endpoint not in ("models", "other"):
         key.check(intake.model)
     # Servers written in Go read JSON's keys in any case.

@@ -12,7 +12,10 @@ _FREE = ("models", "tokenize", "other")
 _CHARACTERS_A_TOKEN = 4
 _TOKENS_AN_ATTACHMENT = 1000
 _BASE64_START = re.compile(r"data:[\w/+.-]+;base64,|[A-Za-z0-9+/]{2000}")
-_PROMPT_FIELDS = ("messages", "prompt", "input", "system", "instructions", "tools", "documents")
+_PROMPT_FIELDS = (
+    *("messages", "prompt", "input", "system", "instructions", "tools", "functions", "suffix"),
+    *("query", "documents", "texts", "content", "input_prefix", "input_suffix", "input_extra"),
+)
 
 
 class Account:
@@ -54,7 +57,7 @@ def _estimate_prompt(body: dict[str, Any]) -> int:
     while pending:
         value = pending.pop()
         if type(value) is str:
-            is_attachment = len(value) > 4000 and _BASE64_START.match(value)
+            is_attachment = len(value) > 4000 and _BASE64_START.match(value) and " " not in value
             characters += (
                 _TOKENS_AN_ATTACHMENT * _CHARACTERS_A_TOKEN if is_attachment else len(value)
             )

@@ -105,6 +105,8 @@ class UpstreamOptions(Queueing):
             raise ValueError("health_path: must be a path, such as /health")
         if not self.url:
             raise ValueError("url: needs at least one URL")
+        if any(re.search(r"[,;\s]https?://", url.strip()) for url in self.url):
+            raise ValueError("url: for several replicas, write a list: [URL, URL]")
         try:
             self.addresses = [Address.parse(url) for url in self.url]
             self.proxies = {each.url: network.proxy_for(each.url) for each in self.addresses}
@@ -212,10 +214,8 @@ class _FileKeys:
             raise ValueError("max_loaded_models: must be at least 1")
         if self.workers < 1 or (self.workers > 1 and os.name != "posix"):
             raise ValueError("workers: must be at least 1, and on Windows exactly 1")
-        if self.redis is not None and not re.match(r"(rediss?|unix)://", self.redis):
-            raise ValueError("redis: must be a URL such as redis://localhost:6379")
-        if self.redis and not importlib.util.find_spec("redis"):
-            raise ValueError("redis: needs the `redis` extra; in a clone: pip install '.[redis]'")
+        if self.redis is not None:
+            _check_redis(self.redis)
         self.cors = [origin.lower().removesuffix("/") for origin in self.cors]
         for origin in self.cors:
             if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/\s]+", origin):
@@ -223,6 +223,20 @@ class _FileKeys:
         for pattern in self.passthrough:
             if not pattern.startswith(("/", "*")):
                 raise ValueError(f"passthrough: {pattern!r} is not a path; write /{pattern}")
+
+
+def _check_redis(url: str) -> None:
+    if not importlib.util.find_spec("redis"):
+        raise ValueError("redis: needs the `redis` extra; in a clone: pip install '.[redis]'")
+    from redis.asyncio import ConnectionPool
+
+    try:
+        pool = ConnectionPool.from_url(url)
+        pool.connection_class(**pool.connection_kwargs)  # It does not connect yet.
+    except Exception:
+        # Not the library's words, which may quote the password.
+        example = "redis://:PASSWORD@localhost:6379/0, with the password percent-encoded"
+        raise ValueError(f"redis: must be a URL such as {example}") from None
 
 
 def load_config(
@@ -282,7 +296,7 @@ def _config(root: Setting, upstream: str | None, model: str | None) -> Config:
         keys.timeouts,
         max_body=int(keys.max_body_mib * 2**20),
         max_loaded_models=keys.max_loaded_models,
-        keys=Keys(keys.keys),
+        keys=Keys(root.members()["keys"][1] if "keys" in root.members() else None),
         cors=keys.cors,
         workers=keys.workers,
         access_log=keys.access_log,

@@ -11,6 +11,9 @@ from tokenweir import headers
 from tokenweir.errors import Reject
 from tokenweir.settings import Setting
 
+# Other tools' ways to name a variable, which would make a key that anyone can guess.
+_UNFILLED = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$[({].*[)}]|\{\{.*\}\}|%\w+%|os\.environ/\w+")
+
 
 class Quota(NamedTuple):
     requests_per_minute: int | None
@@ -31,6 +34,8 @@ class Key:
         self.key = [secret.strip() for secret in self.key]
         if not self.key or not all(re.fullmatch(r"[!-~]+", secret) for secret in self.key):
             raise ValueError("key: is empty, or holds spaces or characters outside ASCII")
+        if any(map(_UNFILLED.fullmatch, self.key)):
+            raise ValueError('key: names a variable that is not filled in; write "${NAME}"')
         quota = Quota(self.requests_per_minute, self.tokens_per_minute, self.max_concurrent)
         for name, limit in quota._asdict().items():
             if limit is not None and limit < 1:
@@ -55,9 +60,14 @@ class Keys:
         """No error here quotes a value, which may be a secret in the wrong place."""
         self.by_name: dict[str, Key] = {}
         self._digests: dict[bytes, tuple[bytes, str]] = {}
-        if setting is not None and not setting.is_mapping:
+        if setting is not None and not (setting.is_mapping or setting.is_null):
             raise setting.error('give each key a name, as in `team-a: {key: "${TEAM_A_KEY}"}`')
+        # Or revoking the last key would let everyone in.
+        if setting is not None and not setting.members():
+            raise setting.error("lists no key; to serve without keys, leave `keys:` out")
         for name, (place, value) in setting.members().items() if setting else ():
+            if value.is_mapping and "key" not in value.members():
+                raise place.error("needs `key: SECRET`, with a space after the colon")
             try:
                 key = value.build(Key) if value.is_mapping else Key(value.read(list[str]))
             except ValueError as error:

@@ -99,6 +99,18 @@ async def test_metrics_add_up_over_workers_and_never_fall(serve):
     assert await run.client.series("replica_up") == 1
 
 
+async def test_a_worker_that_cannot_be_replaced_is_dealt_no_connections(serve):
+    run = await serve(workers=2)
+    run.write("tags.py", "TAG = ")
+    os.kill(run.descendants()[0], signal.SIGKILL)
+    await eventually(lambda: run.server.output.count("replacing it") > 1)
+    async with asyncio.timeout(20):
+        assert len({result.headers["X-Pid"] for result in await run.fresh(30)}) == 1
+        run.write("tags.py", 'TAG = "new"')
+        while (await run.fresh(1))[0].headers["X-Tag"] != "new":
+            await asyncio.sleep(0.02)
+
+
 async def test_a_second_instance_cannot_join_the_workers_port(serve, tmp_path):
     run = await serve(workers=2)
     port = run.server.url.rpartition(":")[2]
@@ -195,6 +207,17 @@ async def test_one_engine_serves_all_and_only_a_change_reloads_it(serve, random_
     await eventually(lambda: len(run.descendants()) == len(before))
 
 
+async def test_a_refused_config_leaves_the_cap_on_models_as_it_was(serve, random_gguf):
+    model = {"model": str(random_gguf), "threads": 1}
+    run = await serve(backends={"a": model, "b": model}, max_loaded_models=1)
+    run.write("damaged.gguf", "GGUF")
+    run.configure(backends={"c": {"model": "damaged.gguf"}}, max_loaded_models=None)
+    await run.reload()
+    for name in "ab":
+        assert (await run.client.chat(model=name, max_tokens=1)).status == 200
+    assert len(run.descendants()) == 1
+
+
 @alone_and_with_workers
 async def test_sigterm_drains_and_what_outlasts_the_grace_ends_in_an_error(
     serve, upstream, workers
@@ -206,6 +229,8 @@ async def test_sigterm_drains_and_what_outlasts_the_grace_ends_in_an_error(
         calls.append(asyncio.create_task(run.client.stream()))
         await eventually(lambda: len(upstream.requests) == len(calls))
     # As a service manager does it.
+    for pid in run.descendants():
+        os.kill(pid, signal.SIGINT)
     for pid in (*run.descendants(), run.server.process.pid):
         os.kill(pid, signal.SIGTERM)
     await asyncio.sleep(0.5)

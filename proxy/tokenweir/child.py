@@ -36,7 +36,7 @@ def tie_to_parent(clean_up: Callable[[], object] = tuple) -> None:
 
     threading.Thread(target=wait, name="parent", daemon=True).start()
     # A service manager signals every process at once, and the parent decides what happens.
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
 
 

@@ -56,6 +56,18 @@ def spread(sockets: list[socket.socket], workers: int) -> list[list[socket.socke
     return shares
 
 
+def stop_dealing(share: list[socket.socket]) -> None:
+    """Have connections go to the other workers, until one listens on this share again."""
+    for index, listening in enumerate(share) if sys.platform == "linux" else ():
+        with listening:
+            share[index] = idle = socket.socket(listening.family)
+            for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+                idle.setsockopt(socket.SOL_SOCKET, option, 1)
+            if idle.family == socket.AF_INET6:
+                idle.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            idle.bind(listening.getsockname())
+
+
 def url_of(listen: Listen, sockets: list[socket.socket]) -> str:
     host = f"[{listen.host}]" if ":" in listen.host else listen.host
     return f"{'https' if listen.cert_file else 'http'}://{host}:{sockets[0].getsockname()[1]}"

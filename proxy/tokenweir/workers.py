@@ -115,6 +115,9 @@ class Workers:
             await self._end(worker)
             if time.monotonic() - started > _MAX_BACKOFF:
                 backoff = 0.0
+            # Connections can wait for a replacement, but not for one that is long in coming.
+            if backoff or self._changing.locked():
+                listener.stop_dealing(share)
             log.error("Worker %d %s; replacing it in %g s", worker.process.pid, ending, backoff)
             await asyncio.sleep(backoff)
             backoff = min(max(2 * backoff, 0.5), _MAX_BACKOFF)

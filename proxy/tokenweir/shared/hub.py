@@ -27,6 +27,8 @@ class Hub:
         self._gates: dict[str, Gate] = {}
         self._residency = Residency()
         self._engines: dict[str, HostedEngine] = {}
+        #: Each kept engine's `max_loaded_models`, oldest first. The newest holds.
+        self._caps: dict[object, int | None] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
     async def admit(self, key: str, quota: Quota, tokens: int, redis: str | None) -> Lease:
@@ -46,13 +48,15 @@ class Hub:
     async def keep_engine(self, name: str, options: EngineOptions, most: int | None) -> Lease:
         """The value is the engine's id and socket. It is closed when no config keeps it."""
         identity = f"{name} {identity_of(options)}"
-        self._residency.limit = most
+        self._caps[mine := object()] = self._residency.limit = most
         if identity not in self._engines:
             self._engines[identity] = HostedEngine(name, options, self._residency)
         engine = self._engines[identity]
         engine.wanted_by.append(options)
 
         def release() -> None:
+            del self._caps[mine]
+            self._residency.limit = next(reversed(self._caps.values()), None)
             engine.wanted_by.remove(options)
             if not engine.wanted_by:
                 self._closing.add(task := asyncio.create_task(self._engines.pop(identity).close()))

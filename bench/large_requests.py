@@ -11,8 +11,8 @@ import threading
 import time
 from pathlib import Path
 
+from caller import agent_request, chat
 from mock_upstream import encode
-from proxy import agent_request, chat
 from servers import TOKENWEIR, started
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -59,7 +59,7 @@ def peak_megabytes(server):
 def watch_streams(server, done, gaps):
     """Note the gaps between the tokens of streams that are paced at 20 ms."""
     while not done.is_set():
-        with post(server, CHAT, encode(chat("paced", stream=True))) as response:
+        with post(server, CHAT, encode(chat("mock:paced50", stream=True))) as response:
             times = [time.perf_counter() for line in response if b"word" in line]
         gaps += [later - earlier for earlier, later in itertools.pairwise(times)]
 

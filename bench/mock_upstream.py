@@ -1,16 +1,22 @@
-"""An upstream that costs next to nothing: canned answers, chosen by the model's name."""
+"""An upstream that costs next to nothing: canned answers, chosen by a `mock:WORD` in the request."""
 
 import argparse
 import asyncio
+import functools
 import json
+import random
 import re
+import ssl
+import time
 
 import uvloop
 
 CHUNKS = 128
-PACED_CHUNKS = 50
 PACE = 0.02
 ENVELOPE = {"id": "chatcmpl-0123456789abcdef", "created": 1798867398, "model": "mock"}
+USAGE = {"prompt_tokens": 20, "completion_tokens": 1, "total_tokens": 21}
+STREAM = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+LAST_CHUNK = b"0\r\n\r\n"
 
 
 def encode(value):
@@ -27,28 +33,60 @@ def http_chunk(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-def event(delta, finish_reason=None):
-    choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
-    chunk = {**ENVELOPE, "object": "chat.completion.chunk", "choices": [choice]}
+def event(delta, finish_reason=None, logprobs=None, **more):
+    choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
+    chunk = {**ENVELOPE, "object": "chat.completion.chunk", "choices": [choice], **more}
     return http_chunk(b"data: %s\n\n" % encode(chunk))
 
 
-USAGE = {"prompt_tokens": 20, "completion_tokens": 1, "total_tokens": 21}
-MESSAGE = {
-    "index": 0,
-    "message": {"role": "assistant", "content": " word"},
-    "finish_reason": "stop",
-}
-REPLY = whole({**ENVELOPE, "object": "chat.completion", "choices": [MESSAGE], "usage": USAGE})
-MODELS = whole({"object": "list", "data": [{"id": "mock", "owned_by": "bench"}]})
-ROWS = [{"index": n, "embedding": [n / 7919 - 0.1] * 1024} for n in range(256)]
-EMBEDDINGS = whole({"object": "list", "data": ROWS, "usage": USAGE})
-OPENING = (
-    b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
-    + event({"role": "assistant", "content": ""})
-)
+def typed(kind, **fields):
+    return http_chunk(
+        b"event: %s\ndata: %s\n\n" % (kind.encode(), encode({"type": kind, **fields}))
+    )
+
+
+OPENING = STREAM + event({"role": "assistant", "content": ""})
+ENDING = event({}, "stop") + http_chunk(b"data: [DONE]\n\n") + LAST_CHUNK
 TOKEN = event({"content": " word"})
-ENDING = event({}, "stop") + http_chunk(b"data: [DONE]\n\n") + b"0\r\n\r\n"
+STAMPED = event({"content": f" word@{0:020}"}).replace(b"0" * 20, b"%020d")
+
+
+def burst(**fields):
+    """Each token's text is different, and so is its length."""
+    texts = (f" word{'s' * (number % 7)}{number}" for number in range(CHUNKS))
+    return OPENING + b"".join(event({"content": text}, **fields) for text in texts) + ENDING
+
+
+@functools.cache
+def canned(word):
+    if word == b"burst":
+        return burst()
+    if word == b"usage":
+        return burst(usage=USAGE)
+    if word == b"logprobs":
+        entry = {"token": " x", "logprob": -1.2345678, "bytes": [32, 120]}
+        return burst(logprobs={"content": [entry | {"top_logprobs": [entry] * 5}]})
+    if word == b"responses":
+        place = {"item_id": "msg_1", "output_index": 0, "content_index": 0}
+        deltas = typed("response.output_text.delta", **place, delta=" word") * CHUNKS
+        ending = typed("response.completed", response={"usage": USAGE})
+        return STREAM + typed("response.created", response={}) + deltas + ending + LAST_CHUNK
+    if word == b"messages":
+        delta = typed("content_block_delta", index=0, delta={"type": "text_delta", "text": " word"})
+        opening = typed("message_start", message={"usage": {"input_tokens": 20}})
+        return STREAM + opening + delta * CHUNKS + typed("message_stop") + LAST_CHUNK
+    if word == b"embeddings":
+        vector = [round(random.gauss(0, 0.03), 9) for _ in range(1024)]
+        rows = [{"object": "embedding", "index": n, "embedding": vector} for n in range(2048)]
+        return whole({"object": "list", "data": rows, "model": " word", "usage": USAGE})
+    if word == b"held":
+        return OPENING + TOKEN
+    said = {"role": "assistant", "content": " word"}
+    choices = [{"index": 0, "message": said, "finish_reason": "stop"}]
+    return whole({**ENVELOPE, "object": "chat.completion", "choices": choices, "usage": USAGE})
+
+
+MODELS = whole({"object": "list", "data": [{"id": "mock", "owned_by": "bench"}]})
 
 
 class Mock(asyncio.Protocol):
@@ -66,30 +104,35 @@ class Mock(asyncio.Protocol):
         self.answer(request)
 
     def answer(self, request):
+        asked = re.search(rb"mock:([a-z]+)(\d*)", request[:2000])
         if request.startswith(b"GET"):
             self.transport.write(MODELS)
-        elif request.startswith(b"POST /v1/embeddings"):
-            self.transport.write(EMBEDDINGS)
-        elif len(request) < 2000 and b'"burst"' in request:
-            self.transport.write(OPENING + TOKEN * CHUNKS + ENDING)
-        elif len(request) < 2000 and b'"paced"' in request:
+        elif asked and asked[1] == b"paced":
             self.transport.write(OPENING)
-            self.send_paced(PACED_CHUNKS)
+            self.send_paced(int(asked[2]))
         else:
-            self.transport.write(REPLY)
+            self.transport.write(canned(asked and bytes(asked[1])))
 
     def send_paced(self, left):
-        self.transport.write(TOKEN if left else ENDING)
-        if left:
-            asyncio.get_running_loop().call_later(PACE, self.send_paced, left - 1)
+        """Each token carries the time at which it was sent."""
+        if not self.transport.is_closing():
+            self.transport.write(STAMPED % time.monotonic_ns() if left else ENDING)
+            if left:
+                asyncio.get_running_loop().call_later(PACE, self.send_paced, left - 1)
 
 
-async def serve(port):
-    server = await asyncio.get_running_loop().create_server(Mock, "127.0.0.1", port, backlog=1024)
+async def serve(port, certificate):
+    tls = None
+    if certificate:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(certificate)
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(Mock, "127.0.0.1", port, backlog=4096, ssl=tls)
     await server.serve_forever()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, required=True)
-    uvloop.run(serve(parser.parse_args().port))
+    parser.add_argument("--certificate", help="a PEM file with its key, for HTTPS")
+    uvloop.run(serve(**vars(parser.parse_args())))

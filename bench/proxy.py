@@ -1,154 +1,157 @@
-"""Measure the CPU time that the proxy, with the default chain, spends on a request or a chunk.
-
-Linux only. The proxy gets one core; the load and a mock upstream share another.
-"""
+"""tokenweir with its default chain beside the peers in .tools, each on one core."""
 
 import argparse
-import contextlib
-import io
-import os
+import asyncio
+import functools
 import statistics
+import subprocess
 import sys
-from asyncio import gather
-from dataclasses import dataclass
+import time
 from pathlib import Path
 
-import aiohttp
 import uvloop
 
-from mock_upstream import CHUNKS, PACED_CHUNKS, encode
-from servers import TOKENWEIR, free_port, started
+from caller import AGENT, BURST, COMMENTED, PACED, SMALL, Caller, Case, chat
+from chart import write_chart
+from contest import PEERS, Contest, cpu_for_a_unit, medians, print_row, resident_bytes
+from servers import TOOLS
+
+ROUTERS = ("vllm-router", "sglang-router")
+MOST_DELAY_MS = 20
 
 
-@dataclass
-class Case:
-    name: str
-    body: dict
-    requests: int
-    clients: int = 16
-    #: How many times the marker must be in each reply. The figure is for one of these.
-    units: int = 1
-    marker: bytes = b" word"
-    path: str = "/v1/chat/completions"
-    #: A plain router has no such feature, so is not measured on it.
-    needs_plugins: bool = False
+def p99(values):
+    return statistics.quantiles(values, n=100)[-1]
 
 
-def chat(content, **fields):
-    return {"model": "mock", "messages": [{"role": "user", "content": content}], **fields}
+def compare_cpu(servers, arguments):
+    rows = {}
+    for case in (SMALL, AGENT, BURST, PACED, COMMENTED):
+        if arguments.only not in case.name:
+            continue
+        # The peers have no comments to add, so get the same stream without asking for them.
+        plain = BURST if case is COMMENTED else case
+        cases = dict.fromkeys(servers, plain) | {"tokenweir": case}
+        row = rows[case.name] = medians(
+            {n: functools.partial(cpu_for_a_unit, s, cases[n], 1) for n, s in servers.items()},
+            arguments.rounds,
+        )
+        best = min((row[name] for name in ROUTERS if name in row), default=None)
+        ratio = f"{row['tokenweir'] / best:.2f}" if best else ""
+        print_row(f"{case.name}, µs of CPU", [*row.values(), ratio])
+    return rows
 
 
-def agent_request(turns):
-    parameters = {"type": "object", "properties": {"path": {"type": "string"}}}
-    function = {"description": "Reads a file. " * 20, "parameters": parameters}
-    tools = [{"type": "function", "function": {"name": f"t{n}", **function}} for n in range(20)]
-    messages = [{"role": "user", "content": "Fix the failing test."}]
-    for turn in range(turns):
-        arguments = {"name": "t0", "arguments": '{"path": "src/main.py"}'}
-        call = {"id": f"call{turn}", "type": "function", "function": arguments}
-        result = '    if total > limit:\n        raise ValueError("over")\n' * 36
-        messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
-        messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-    return {"model": "mock", "messages": messages, "tools": tools}
+async def first_tokens(url, case):
+    caller, request, times = await Caller.to(url), case.request(), []
+    until = time.monotonic() + 0.5
+    while time.monotonic() < until or len(times) < 20:
+        await caller.call(request, case.units)
+        times.append(caller.first_token_ms * 1000)
+    caller.transport.close()
+    return times
 
 
-IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 20_000_000}}]
-BURST = chat("burst", stream=True)
-CASES = [
-    Case("small request", chat("Hello"), 3000),
-    Case("agent request", agent_request(50), 600),
-    Case("2,000 messages", agent_request(1000), 30, clients=2),
-    Case("image", chat(IMAGE), 6, clients=1),
-    Case(
-        "embeddings, 256 rows of 1,024",
-        {"model": "mock", "input": ["a"] * 256},
-        20,
-        clients=2,
-        marker=b'"usage"',
-        path="/v1/embeddings",
-    ),
-    Case("a chunk, 128 at once", BURST, 400, units=CHUNKS),
-    Case(
-        "the same, with metric comments",
-        BURST | {"nvext": {"annotations": ["llm_metrics"]}},
-        300,
-        units=CHUNKS,
-        needs_plugins=True,
-    ),
-    Case(
-        "the same, with response_fields",
-        BURST | {"response_fields": ["choices/message/content"]},
-        200,
-        units=CHUNKS,
-        needs_plugins=True,
-    ),
-    Case("a chunk, 200 streams paced at 20 ms", chat("paced", stream=True), 400, 200, PACED_CHUNKS),
-]
+def compare_latency(servers, upstream, rounds):
+    for title, case in (("latency", SMALL), ("time to first token", BURST)):
+        times = {server.url: [] for server in (upstream, *servers.values())}
+        for _ in range(rounds):
+            for url, so_far in times.items():
+                so_far += uvloop.run(first_tokens(url, case))
+        for name, of in (("p50", statistics.median), ("p99", p99)):
+            direct, *others = map(of, times.values())
+            print_row(
+                f"added {title} at one client, {name}, µs", [each - direct for each in others]
+            )
 
 
-def cpu_seconds(pid):
-    threads = Path(f"/proc/{pid}/task").iterdir()
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+async def p99_delay(url, streams):
+    """Over three seconds, the first of which the streams take to start."""
+    case = Case("", chat("mock:paced100", stream=True), units=100)
+    callers = [await Caller.to(url) for _ in range(streams)]
+
+    async def run(number, caller):
+        await asyncio.sleep(number / streams)
+        await caller.call(case.request(), case.units)
+        caller.transport.close()
+
+    began = time.monotonic()
+    await asyncio.gather(*(run(*each) for each in enumerate(callers)))
+    # If the mock cannot keep its pace, the streams are not what they claim to be.
+    return p99([d for each in callers for d in each.delays_ms]), time.monotonic() - began < 3.35
 
 
-async def measure(server, case):
-    """Microseconds of CPU for each unit."""
-    body, remaining = encode(case.body), iter(range(case.requests))
-    headers = {"Content-Type": "application/json"}
+def most_streams(url):
+    """Within a tenth. With "+", it was the load's own core that gave out."""
+    held, failed, is_load_bound = 0, None, False
+    while failed is None or failed - held > max(1, held / 10):
+        streams = (2 * held or 8) if failed is None else (held + failed) // 2
+        delay, kept_pace = uvloop.run(p99_delay(url, streams))
+        if delay < MOST_DELAY_MS and kept_pace:
+            held = streams
+        else:
+            failed, is_load_bound = streams, delay < MOST_DELAY_MS
+    return f"{held:,}{'+' if is_load_bound else ''}"
 
-    async def client(session):
-        for _ in remaining:
-            data = io.BytesIO(body) if len(body) > 2**20 else body
-            async with session.post(server.url + case.path, data=data, headers=headers) as response:
-                reply = await response.read()
-            if response.status != 200 or reply.count(case.marker) != case.units:
-                raise RuntimeError(f"{case.name}: {response.status} {reply[:300]}")
 
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        before = cpu_seconds(server.process.pid)
-        await gather(*(client(session) for _ in range(case.clients)))
-        return (cpu_seconds(server.process.pid) - before) * 1e6 / case.requests / case.units
+async def footprint(server):
+    """Megabytes resident when idle, and kilobytes for each of 500 open streams."""
+    first = await Caller.to(server.url)
+    await first.call(BURST.request(), BURST.units)
+    idle, callers = resident_bytes(server.process.pid), []
+    for _ in range(500):
+        callers.append(caller := await Caller.to(server.url))
+        caller.send(Case("", chat("mock:held", stream=True)).request())
+        while not caller.pieces:
+            await asyncio.sleep(0.001)
+    added = resident_bytes(server.process.pid) - idle
+    for caller in (first, *callers):
+        caller.transport.close()
+    return idle / 1e6, added / 500 / 1e3
+
+
+def compare_footprints(contest, names):
+    rows = []
+    for name in names:
+        began = time.monotonic()
+        with contest.start(name) as server:
+            rows.append((f"{time.monotonic() - began:.2f}", *uvloop.run(footprint(server))))
+    titles = ("start-up, s", "resident when idle, MB", "memory a stream, kB")
+    for title, cells in zip(titles, zip(*rows, strict=True), strict=True):
+        print_row(title, cells)
+    ours = contest.folder / "tokenweir"
+    subprocess.run([sys.executable, "-m", "venv", ours], check=True)
+    install = [ours / "bin/pip", "install", "-q", "--no-compile", Path(__file__).parent.parent]
+    subprocess.run(install, check=True, stderr=subprocess.DEVNULL)
+    print_row("installed, MB", [megabytes(ours if n == "tokenweir" else TOOLS / n) for n in names])
+
+
+def megabytes(folder):
+    """Without Python's own installers and bytecode."""
+    left_out = ("pip", "setuptools", "pkg_resources", "__pycache__")
+    files = [each for each in folder.rglob("*") if each.is_file() and not each.is_symlink()]
+    return round(sum(f.stat().st_size for f in files if not set(f.parts) & set(left_out)) / 1e6)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vllm-router", metavar="COMMAND", help="measure this peer as well")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="the cases with this in their name")
+    parser.add_argument("--peers", nargs="*", default=[n for n in PEERS if (TOOLS / n).exists()])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="just the CPU cases with this in their names")
+    parser.add_argument("--chart", type=Path, help="write the CPU figures to this SVG file")
     arguments = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[:1])
-    pinned = ("taskset", "-c", cores[-1])
-
-    with contextlib.ExitStack() as stack:
-        mock = Path(__file__).with_name("mock_upstream.py")
-        url = stack.enter_context(started(sys.executable, mock)).url
-        commands = {"tokenweir": (*TOKENWEIR, "serve", "--upstream", url)}
-        if arguments.vllm_router:
-            quiet = (
-                "--host",
-                "127.0.0.1",
-                "--log-level",
-                "warning",
-                "--prometheus-port",
-                free_port(),
-            )
-            commands["vllm-router"] = (arguments.vllm_router, "--worker-urls", url, *quiet)
-        servers = {
-            name: stack.enter_context(started(*pinned, *command))
-            for name, command in commands.items()
-        }
-        print(f"| µs of CPU | {' | '.join(servers)} |")
-        for case in (case for case in CASES if arguments.only in case.name):
-            rounds = {name: [] for name in servers if name == "tokenweir" or not case.needs_plugins}
-            for _ in range(arguments.rounds + 1):
-                for name, figures in rounds.items():
-                    figures.append(uvloop.run(measure(servers[name], case)))
-            # The first round warms up.
-            medians = [f"{statistics.median(figures[1:]):,.1f}" for figures in rounds.values()]
-            size = len(encode(case.body)) // 1000
-            name = f"{case.name} ({size:,} kB)" if size > 9 else case.name
-            print(f"| {name} | {' | '.join(medians)} |", flush=True)
+    names = ["tokenweir", *arguments.peers]
+    with Contest() as contest:
+        print_row("", [*names, "over the better Rust router"])
+        servers = {name: contest.enter_context(contest.start(name)) for name in names}
+        rows = compare_cpu(servers, arguments)
+        if arguments.chart:
+            write_chart(arguments.chart, rows)
+        if not arguments.only:
+            compare_latency(servers, contest.upstream, arguments.rounds)
+            title = f"streams of 50 tokens/s with p99 delay under {MOST_DELAY_MS} ms"
+            print_row(title, [most_streams(server.url) for server in servers.values()])
+            compare_footprints(contest, names)
 
 
 if __name__ == "__main__":

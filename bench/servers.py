@@ -41,19 +41,19 @@ def find_llama_server():
 
 
 @contextlib.contextmanager
-def started(*command, ready_path="/health", port_flag="--port", patience=280, **popen):
-    """Run a command with a free port added, until `ready_path` answers 200."""
-    port = free_port()
+def started(*command, ready_path="/health", port_flag="--port", port=None, patience=280, **popen):
+    """Run a command with a free port added, unless it has `port`, until `ready_path` answers."""
+    added = [] if port else [port_flag, str(port := free_port())]
     with tempfile.NamedTemporaryFile() as log:
-        arguments = [*map(str, command), port_flag, str(port)]
+        arguments = [*map(str, command), *added]
         process = subprocess.Popen(arguments, stdout=log, stderr=log, **popen)
         server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         try:
             deadline = time.monotonic() + patience
-            while not _answers(server.url + ready_path):
+            while not (_answers(server.url + ready_path) if ready_path else _listens(port)):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{arguments} did not start:\n{server.output[-3000:]}")
-                time.sleep(0.05)
+                time.sleep(0.02)
             yield server
         finally:
             process.terminate()
@@ -62,6 +62,11 @@ def started(*command, ready_path="/health", port_flag="--port", patience=280, **
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+def _listens(port):
+    with socket.socket() as trial:
+        return trial.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _answers(url):

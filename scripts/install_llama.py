@@ -63,7 +63,7 @@ def cpu_features() -> str:
 
 def compile_wheel(requirement: str, flags: list[str], folder: Path) -> None:
     flags = [*LEAN_FLAGS, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={HERE / 'lean.cmake'}", *flags]
-    environment = {**os.environ, "CMAKE_ARGS": "", "SKBUILD_CMAKE_ARGS": ";".join(flags)}
+    environment = {**os.environ, "CMAKE_ARGS": shlex.join(flags)}
     log_path = folder.with_suffix(".log")
     started = time.monotonic()
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch, log_path.open("w") as log:

@@ -10,7 +10,6 @@ from pathlib import Path
 import aiohttp
 import pytest
 import yaml
-from prometheus_client import generate_latest
 
 import tokenweir
 from tokenweir import config, hooks, loader, testing
@@ -79,7 +78,7 @@ def test_each_hook_has_its_signature_and_an_example_that_runs(hook):
 @pytest.mark.parametrize("name", BUILT_INS)
 def test_each_built_in_is_documented(name):
     plugin = loader.installed()[name].load()
-    text = PAGES.get("operations.md", "") if name == "otel" else section(name, "built-ins.md")
+    text = PAGES.get("deployment.md", "") if name == "otel" else section(name, "built-ins.md")
     series = re.findall(r'(?:counter|gauge|histogram)\(\s*"(\w+)"', inspect.getsource(plugin))
     assert not undocumented([*options_of(plugin), *series], text)
 
@@ -87,7 +86,7 @@ def test_each_built_in_is_documented(name):
 def test_each_key_and_series_is_documented():
     kinds = (config._FileKeys, config._RouteKeys, config.UpstreamOptions, config.Timeouts)
     keys = [key for kind in (*kinds, config.Listen, Key) for key in options_of(kind)]
-    series = re.findall(rf"# TYPE {PREFIX}(\w+)", generate_latest(Metrics().registry).decode())
+    series = re.findall(rf"# TYPE {PREFIX}(\w+)", Metrics().render().decode())
     series = [name for name in series if not name.endswith("_created")]
     assert not undocumented(keys + series, "".join(PAGES.values()))
     assert not undocumented(options_of(EngineOptions), "".join(PAGES.values()))

@@ -283,3 +283,13 @@ async def test_the_listener_speaks_tls(proxy, tmp_path):
     client = await proxy(listen={"port": 0, "cert_file": "cert.pem", "key_file": "key.pem"})
     assert client.url.startswith("https://")
     assert (await client.post(CHAT, REQUEST, ssl=trusting)).json == completion()
+
+
+async def test_a_form_cannot_hide_another_model_before_the_one_that_is_checked(keyed, upstream):
+    client = await keyed([], models="m")
+    hidden = b'--x\r\nContent-Disposition: form-data; a=b; name="model"\r\n\r\nprivate\r\n'
+    plain = b'--x\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--x--\r\n'
+    form = {"headers": {"Content-Type": "multipart/form-data; boundary=x"}}
+    for body, status in ((hidden + plain, 400), (plain, 200)):
+        assert (await client.post("/v1/audio/transcriptions", body, **form)).status == status
+    assert [seen.body for seen in upstream.requests] == [plain]

@@ -1,5 +1,7 @@
 """Token stats, the usage that the core asks for, and the Prometheus series."""
 
+import json
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -164,3 +166,20 @@ async def test_a_sole_upstreams_series_come_along(proxy, upstream):
     client = await proxy()
     assert (await client.get("/metrics")).body.endswith(b"\nvllm:num_requests_running 3\n")
     assert await client.series("requests_in_flight") == 0
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        ',"usage":{"completion_tokens":2}}',
+        ', "usage": {"completion_tokens": 2}}',
+        ',"usage":{"completion_tokens":2},"more":{"a":1,"usage":1}}',
+        ',"more":{"a":1,"usage":1}}',
+        ',"more":"\\",\\"usage\\":1"}',
+    ],
+)
+async def test_running_usage_is_taken_out_of_a_token_and_nothing_else_is(proxy, upstream, ending):
+    token = '{"choices":[{"index":0,"delta":{"content":"b"}}]' + ending
+    upstream.streams(text("a"), f"data: {token}\n\n".encode(), FINISH, DONE)
+    result = await (await proxy(backend={"dialect": "vllm"})).stream()
+    assert result.events[1] == {k: v for k, v in json.loads(token).items() if k != "usage"}

@@ -227,7 +227,7 @@ def test_the_grammar_check_agrees_with_llama_cpp(random_gguf):
         grammar = "root ::= " + " ".join(chance.choices(pieces, k=chance.randint(1, 5)))
         grammar += chance.choice(['\nx ::= "d" x?', "\nx ::= [0-9]", ""])
         sampler = llama_cpp.llama_sampler_init_grammar(
-            model.vocabulary._vocab, grammar.encode(), b"root"
+            model.vocabulary.handle, grammar.encode(), b"root"
         )
         try:
             accepted = bool(gbnf.checked(grammar))

@@ -144,6 +144,7 @@ class Cache:
         request = [
             exchange.backend.name,
             exchange.path,
+            exchange.query,
             {name: exchange.body[name] for name in asked},
         ]
         return hashlib.sha256(json.dumps([client, request]).encode()).digest()

@@ -56,7 +56,9 @@ async def _with_comments(stats: Stats, events: AsyncIterator[Event]) -> AsyncIte
     async for event in events:
         # Read before the yield, since later plugins may edit the event.
         total = stats.output_tokens
-        has_tokens = total > reported and carries_output(event.json)
+        has_tokens = total > reported and (
+            event.continues is not None or carries_output(event.json)
+        )
         yield event
         if has_tokens:
             metrics = TokenMetrics(stats.input_tokens, total, total - reported, stats.estimated)

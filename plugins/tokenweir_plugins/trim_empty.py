@@ -45,6 +45,9 @@ class TrimEmpty:
         # A client that stops reading at the finish reason would miss an error sent after it.
         endings: list[Event] = []
         async for event in events:
+            if event.continues in trimmer.flowing and not (trimmer.held or is_blank_so_far):
+                yield event
+                continue
             kept = trimmer.push(event)
             if is_blank_so_far:
                 if exchange.stats.has_output or carries_output(event.json) or event.is_error:
@@ -70,13 +73,13 @@ class _Trimmer:
     def __init__(self, interior: bool) -> None:
         self._interior = interior
         #: The choices that have had output and are not finished.
-        self._flowing: set[int] = set()
+        self.flowing: set[int] = set()
         #: The choices of which the client has had a chunk.
         self._introduced: set[int] = set()
         #: For each choice not yet introduced, a blank chunk (that with the role) and its role.
         self._openers: dict[int, tuple[Event, Any]] = {}
         #: Blank chunks that are interior if more output follows, and trailing if none does.
-        self._held: dict[int, list[Event]] = {}
+        self.held: dict[int, list[Event]] = {}
 
     def push(self, event: Event) -> list[Event]:
         """The events to send now that `event` has come."""
@@ -90,13 +93,13 @@ class _Trimmer:
             if index not in self._introduced:
                 kept += self._needed_openers(index, choice, chunk)
                 self._introduce(choice, index)
-            is_idle = index in self._held or index not in self._flowing
+            is_idle = index in self.held or index not in self.flowing
             if is_idle and carries_output({"choices": [choice]}):
-                self._flowing.add(index)
-                kept += self._held.pop(index, ())
+                self.flowing.add(index)
+                kept += self.held.pop(index, ())
             if choice.get("finish_reason"):
-                self._flowing.discard(index)
-                self._held.pop(index, None)
+                self.flowing.discard(index)
+                self.held.pop(index, None)
         kept.append(event)
         return kept
 
@@ -109,13 +112,13 @@ class _Trimmer:
         for choice in choices_of(event.json) or [{}]:
             index = _index_of(choice)
             _, role = self._openers.get(index, (None, None))
-            if index in self._flowing:
+            if index in self.flowing:
                 flowing.append(index)
             elif choice and index not in self._introduced and not role:
                 self._openers[index] = (event, _delta_of(choice).get("role"))
         # A chunk that also opens another choice stays out, or that choice's role would come twice.
         if flowing and not self._interior and len(flowing) >= len(event.json["choices"]):
-            held = self._held.setdefault(flowing[0], [])
+            held = self.held.setdefault(flowing[0], [])
             if len(held) < _MAX_HELD:
                 held.append(event)
 

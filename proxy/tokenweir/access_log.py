@@ -1,13 +1,15 @@
 """One line on stdout for each request. It never holds a prompt, a query or a credential."""
 
 import collections
-import datetime
+import functools
 import json
 import logging
 import os
 import threading
 import time
 from typing import Any, Literal
+
+import msgspec
 
 from tokenweir.exchange import Exchange
 
@@ -19,46 +21,68 @@ _LONGEST_TEXT = 200
 _ATOMIC_WRITE = 4096
 
 
+class Entry(msgspec.Struct, gc=False):
+    time: Any
+    method: str
+    path: str
+    status: int | None
+    outcome: str | None
+    id: str
+    x_request_id: str | None
+    client: str | None
+    key: str | None
+    model: str | None
+    backend: str | None
+    replica: str | None
+    retries: int | None
+    input_tokens: int | None
+    cached_tokens: int | None
+    output_tokens: int
+    ttft_ms: int | None
+    duration_ms: int
+
+
 def entry_for(
     exchange: Exchange, model: str | None, client: str | None, request_id: str | None, attempts: int
-) -> dict[str, Any]:
+) -> Entry:
     stats, backend = exchange.stats, exchange.backend
-    return {
-        "method": exchange.method,
-        "path": exchange.path,
-        "status": exchange.status,
-        "outcome": exchange.outcome,
-        "id": exchange.id,
-        "x_request_id": None if request_id == exchange.id else request_id,
-        "client": client,
-        "key": exchange.key_name,
-        "model": model,
-        "backend": backend and backend.name,
-        "replica": backend and backend.url,
-        "retries": attempts - 1 if attempts > 1 else None,
-        "input_tokens": stats.input_tokens,
-        "cached_tokens": stats.cached_tokens,
-        "output_tokens": stats.output_tokens,
-        "ttft_ms": stats.ttft and round(stats.ttft * 1000),
-        "duration_ms": round(stats.duration * 1000),
-    }
+    return Entry(
+        time.time(),
+        exchange.method,
+        exchange.path[:_LONGEST_TEXT],
+        exchange.status,
+        exchange.outcome,
+        exchange.id,
+        None if request_id is None or request_id == exchange.id else request_id[:_LONGEST_TEXT],
+        client,
+        exchange.key_name,
+        model and model[:_LONGEST_TEXT],
+        backend.name if backend else None,
+        backend.url if backend else None,
+        attempts - 1 if attempts > 1 else None,
+        stats.input_tokens,
+        stats.cached_tokens,
+        stats.output_tokens,
+        None if stats.ttft is None else round(stats.ttft * 1000),
+        round(stats.duration * 1000),
+    )
 
 
 class AccessLog:
     """A thread formats and writes, so that a reader that falls behind holds up no request."""
 
     def __init__(self) -> None:
-        self._waiting: collections.deque[tuple[Format, float, dict[str, Any]]] = collections.deque()
+        self._waiting: collections.deque[tuple[Format, Entry]] = collections.deque()
         self._dropped = 0
         self._has_work = threading.Event()
         self._writer: threading.Thread | None = None
         self._is_closed = False
 
-    def add(self, form: Format, entry: dict[str, Any]) -> None:
+    def add(self, form: Format, entry: Entry) -> None:
         if len(self._waiting) >= _MOST_WAITING:
             self._dropped += 1
             return
-        self._waiting.append((form, time.time(), entry))
+        self._waiting.append((form, entry))
         if not self._has_work.is_set():
             self._has_work.set()
         if self._writer is None:
@@ -99,22 +123,31 @@ def _write(data: bytes) -> None:
         pass  # Nobody is reading.
 
 
-def _line(form: Format, when: float, entry: dict[str, Any]) -> bytes:
-    moment = datetime.datetime.fromtimestamp(when, datetime.UTC).isoformat(timespec="milliseconds")
-    fields = {"time": moment.replace("+00:00", "Z")} | {
-        name: value[:_LONGEST_TEXT] if type(value) is str else value
-        for name, value in entry.items()
-    }
+def _line(form: Format, entry: Entry) -> bytes:
+    entry.time = f"{_second(int(entry.time))}.{int(entry.time * 1000) % 1000:03}Z"
     if form == "json":
-        return f"{json.dumps(fields, separators=(',', ':'))}\n".encode()
-    leading = [_word(fields.pop(name)) for name in ("time", "method", "path", "status")]
-    named = [f"{name}={_word(value)}" for name, value in fields.items() if value is not None]
-    return f"{' '.join(leading + named)}\n".encode()
+        return f"{json.dumps(msgspec.structs.asdict(entry), separators=(',', ':'))}\n".encode()
+    line = (
+        f"{entry.time} {_word(entry.method)} {_word(entry.path)} {entry.status} "
+        f"outcome={entry.outcome} id={entry.id}"
+    )
+    for label, value in zip(_LABELS, msgspec.structs.astuple(entry)[6:], strict=True):
+        if value is not None:
+            line += f"{label}{value if type(value) is int else _word(value)}"
+    return f"{line}\n".encode()
 
 
+_LABELS = [f" {name}=" for name in Entry.__struct_fields__[6:]]
+
+
+@functools.lru_cache(maxsize=1)
+def _second(since_epoch: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(since_epoch))
+
+
+@functools.lru_cache(maxsize=1024)
 def _word(value: object) -> str:
     """Clients choose some of these, and must not be able to forge a field or a line."""
-    if type(value) is not str:
-        return str(value)
-    is_plain = value.isascii() and value.isprintable() and not any(c in value for c in ' "=')
-    return value if is_plain and value else json.dumps(value)
+    text = str(value)
+    is_plain = text.isascii() and text.isprintable() and not any(mark in text for mark in ' "=')
+    return text if is_plain and text else json.dumps(text)

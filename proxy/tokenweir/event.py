@@ -11,20 +11,22 @@ from tokenweir.payload import UNPARSED, Payload
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 # As numbers, which are much quicker to find in bytes than one-byte strings are.
 LF, CR = b"\n\r"
-_ONLY_DATA: tuple[None, None, list[str]] = (None, None, [])
+_DATA_LINE: bytes = b"data: %b\n\n"
+_new = object.__new__
 
 
 class Event(Payload):
     """An event of a stream. One that no plugin changed is sent on byte for byte."""
 
-    __slots__ = ("_fields_as_read", "_frame", "_other_lines", "comments", "event", "id")
-
-    event: str | None
-    id: str | None
-    comments: list[str]
-    _frame: bytes | None
-    _fields_as_read: tuple[str | None, str | None, list[str]]
-    _other_lines: tuple[bytes, ...]
+    #: True while it is a lone `data: ` line, as it was read. That needs no `_frame`.
+    _is_one_line = False
+    _continues: int | None = None
+    _event: str | None = None
+    _id: str | None = None
+    _comments: list[str] | None = None
+    _frame: bytes | None = None
+    _fields_as_read: tuple[str | None, str | None, list[str]] = (None, None, [])
+    _other_lines: tuple[bytes, ...] = ()
 
     def __init__(
         self,
@@ -35,18 +37,55 @@ class Event(Payload):
         id: str | None = None,
         comments: Iterable[str] = (),
     ) -> None:
-        self._frame = self._bytes = None
-        self._json = UNPARSED
-        self._lent = False
         if json is not None:
             self._bytes = jsonio.dumps(json)
             self.json = json
         elif data is not None:
             self.data = data
-        self.event = event
-        self.id = id
-        self.comments = [comments] if isinstance(comments, str) else list(comments)
-        self._other_lines = ()
+        self._event = event
+        self._id = id
+        self._comments = [comments] if isinstance(comments, str) else list(comments)
+
+    @property
+    def continues(self) -> int | None:
+        """The index of the choice that this chunk adds text to, if it is known to do no more.
+
+        It needs no parsing, and is None once a plugin has had `json` in its hands.
+        """
+        return None if self._lent else self._continues
+
+    @property
+    def event(self) -> str | None:
+        return self._event
+
+    @event.setter
+    def event(self, name: str | None) -> None:
+        self._leave_one_line()
+        self._event = name
+
+    @property
+    def id(self) -> str | None:
+        return self._id
+
+    @id.setter
+    def id(self, id: str | None) -> None:
+        self._leave_one_line()
+        self._id = id
+
+    @property
+    def comments(self) -> list[str]:
+        if self._comments is None:
+            self.comments = []
+        return self._comments  # type: ignore[return-value]
+
+    @comments.setter
+    def comments(self, comments: list[str]) -> None:
+        self._leave_one_line()
+        self._comments = comments
+
+    def _leave_one_line(self) -> None:
+        if self._is_one_line:
+            self._is_one_line, self._frame = False, _DATA_LINE % self._bytes
 
     @property
     def data(self) -> str | None:
@@ -58,8 +97,8 @@ class Event(Payload):
     def data(self, text: str | None) -> None:
         self._bytes = None if text is None else text.encode(errors="backslashreplace")
         self._json = UNPARSED
-        self._lent = False
-        self._frame = None
+        self._lent = self._is_one_line = False
+        self._frame = self._continues = None
 
     @property
     def is_error(self) -> bool:
@@ -73,18 +112,18 @@ class Event(Payload):
         return f"Event({', '.join(f'{k}={v!r}' for k, v in fields.items() if v)})"
 
     @classmethod
-    def _from_data_line(cls, line: bytes) -> Self:
-        """The usual frame, a single `data: ` line, without the cost of the general case."""
-        self = cls.__new__(cls)
-        self._frame = line + b"\n\n"
-        self._bytes = line[6:]
-        self._json = UNPARSED
-        self._lent = False
-        self.event = self.id = None
-        self.comments = []
-        self._other_lines = ()
-        self._fields_as_read = _ONLY_DATA
-        return self
+    def _from_data_lines(cls, each_data: list[bytes]) -> list[Self]:
+        """The usual frames, each a single `data: ` line, without the cost of the general case."""
+        events = []
+        for data in each_data:
+            if LF in data:
+                frames = (b"data: " + data).split(b"\n\n")
+                events += [cls._from_frame(lines + b"\n\n") for lines in frames]
+                continue
+            events.append(self := _new(cls))
+            self._bytes = data
+            self._is_one_line = True
+        return events
 
     @classmethod
     def _from_frame(cls, frame: bytes) -> Self:
@@ -97,9 +136,9 @@ class Event(Payload):
             if name == b"data":
                 data.append(value)
             elif name == b"event":
-                self.event = value.decode(errors="replace")
+                self._event = value.decode(errors="replace")
             elif name == b"id":
-                self.id = value.decode(errors="replace")
+                self._id = value.decode(errors="replace")
             elif name:
                 other.append(line)
             elif colon:
@@ -112,19 +151,21 @@ class Event(Payload):
 
     def _encode(self, after_id: bool = False) -> bytes:
         data = self._current_bytes() if self._lent else self._bytes
-        if (
-            data is self._bytes
-            and self._frame is not None
-            and (self.event, self.id, self.comments) == self._fields_as_read
-        ):
-            return self._frame
+        if data is self._bytes:
+            if self._is_one_line:
+                return _DATA_LINE % data
+            if (
+                self._frame
+                and (self._event, self._id, self._comments or []) == self._fields_as_read
+            ):
+                return self._frame
         frame = b"\n".join([*self._other_lines, b""]) if self._other_lines else b""
-        for comment in self.comments:
+        for comment in self._comments or ():
             frame += _field(b": ", comment.encode("utf-8", "backslashreplace"))
-        if self.event is not None:
-            frame += _field(b"event: ", _LINE_END.sub(b" ", self.event.encode()))
-        if self.id is not None:
-            frame += _field(b"id: ", _LINE_END.sub(b" ", self.id.encode()))
+        if self._event is not None:
+            frame += _field(b"event: ", _LINE_END.sub(b" ", self._event.encode()))
+        if self._id is not None:
+            frame += _field(b"id: ", _LINE_END.sub(b" ", self._id.encode()))
         if data is not None:
             if not data.isascii() and self._peek():
                 data = _escape_unicode_line_ends(data)

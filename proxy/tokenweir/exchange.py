@@ -83,6 +83,8 @@ class Exchange:
     outcome: Outcome | None = None
     #: The HTTP status that the request counts under. None until `on_finish`.
     status: int | None = None
+    #: The URL's query as it was sent, without the "?". Changing it has no effect.
+    query: str = field(default="", repr=False)
     _rerouted_to: str | None = field(default=None, repr=False)
 
     @property

@@ -108,10 +108,10 @@ class Failover:
         self._leave_place()
 
     def _turn_to(self, replica: Replica | None) -> None:
-        if self._replica is not None:
+        if self._replica is not None and self._replica.standing.on_hang:
             self._replica.standing.on_hang.discard(self._give_up)
         self._replica, self._reading = replica, None
-        if replica is not None:
+        if replica is not None and replica.standing.is_checked:
             replica.standing.on_hang.add(self._give_up)
 
     def _give_up(self) -> None:
@@ -133,8 +133,8 @@ class Failover:
 
     def _next_stop(self) -> Destination | None:
         """The first with a healthy replica left to try, or else with any."""
-        if self.attempts and self._as_sent is None:
-            return None
+        if self._as_sent is None:  # There is no choice.
+            return None if self.attempts or self._setbacks else self._stops[0]
         last_resort = None
         for stop in self._stops:
             pool = self._router.pools[stop.backend]
@@ -161,14 +161,15 @@ class Failover:
             self._spent[stop] = float("inf")
             self._note(_FAILED, busy)
             return False
-        self._metrics.queue_time.labels(pool.name).observe(time.monotonic() - began)
+        self._metrics.queue_time[pool.name,].add(time.monotonic() - began)
         return bool(self._left(stop, pool))
 
     async def _try(self, stop: Destination, pool: Pool) -> Answer | Reply | None:
         if self.attempts:
             self._restore_request()
-            self._metrics.retries.labels(pool.name).inc()
-        self._turn_to(replica := await self._pick(pool, self._left(stop, pool)))
+            self._metrics.retries[pool.name,] += 1
+        replica = pool.replicas[0] if self._as_sent is None else await self._pick(stop, pool)
+        self._turn_to(replica)
         self.attempts += 1
         self._tried.add((stop, replica))
         self._spent[stop] += 1
@@ -178,7 +179,10 @@ class Failover:
         replica.in_flight += 1
         began = time.monotonic()
         try:
-            result = await self._attempt(replica)
+            attempt = (
+                self._watched_attempt if replica.standing.is_checked else self.forwarder.attempt
+            )
+            result = await attempt(replica)
             return result if isinstance(result, Reply) else await self._judge(result, replica)
         except Declined as declined:
             # A 5xx is about this backend, not about the request.
@@ -199,9 +203,7 @@ class Failover:
             replica.in_flight -= 1
         return None
 
-    async def _attempt(self, replica: Replica) -> Answer | Reply:
-        if not replica.standing.is_checked:
-            return await self.forwarder.attempt(replica)
+    async def _watched_attempt(self, replica: Replica) -> Answer | Reply:
         try:
             async with asyncio.timeout(None) as self._waiting:
                 return await self.forwarder.attempt(replica)
@@ -211,8 +213,9 @@ class Failover:
         finally:
             self._waiting = None
 
-    async def _pick(self, pool: Pool, left: list[Replica]) -> Replica:
-        replicas, chain = pool.in_order(left, self._exchange.body), self.forwarder.chain
+    async def _pick(self, stop: Destination, pool: Pool) -> Replica:
+        chain = self.forwarder.chain
+        replicas = pool.in_order(self._left(stop, pool), self._exchange.body)
         if len(replicas) > 1 and chain.steps["on_pick"]:
             offered = [self.forwarder.describe(replica) for replica in replicas]
             return replicas[await chain.pick(self._exchange, offered)]

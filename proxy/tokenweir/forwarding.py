@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -14,7 +15,7 @@ from tokenweir.chain import Chain, blame
 from tokenweir.endpoints import Target
 from tokenweir.errors import Failure, Reject
 from tokenweir.exchange import Backend, Exchange
-from tokenweir.intake import Intake, let_streams_run
+from tokenweir.intake import LARGE, Intake, let_streams_run
 from tokenweir.reply import Reply
 from tokenweir.upload import Upload
 from tokenweir.usage import ExtraUsage, extra_usage
@@ -59,10 +60,11 @@ class Forwarder:
         if exchange.endpoint in ("chat", "completions") and exchange.body.get("stream") is True:
             dialect = await replica.identify(exchange.headers, insist=False)
             self.extra_usage = extra_usage(exchange, dialect)
-        size = self.request.content.total_bytes
-        await let_streams_run(size)
+        if is_large := self.request.content.total_bytes > LARGE:
+            await let_streams_run()
         body = self.encode()
-        await let_streams_run(size)
+        if is_large:
+            await let_streams_run()
         query = self.request.raw_path.partition("?")[2]
         model = exchange.body.get("model")
         if (
@@ -74,7 +76,13 @@ class Forwarder:
         sent_headers = headers.for_backend(exchange.headers)
         if exchange.endpoint == "other" and websocket.is_handshake(self.request):
             sent_headers["Upgrade"] = "websocket"
-        return await replica.send(exchange.method, self.target, query, sent_headers, body)
+        return await self.send(replica, query, sent_headers, body)
+
+    def send(
+        self, replica: Replica, query: str, sent: headers.Headers, body: bytes | Upload
+    ) -> Awaitable[Answer]:
+        """Apart from `attempt`, for tracing to override."""
+        return replica.send(self.exchange.method, self.target, query, sent, body)
 
     def encode(self) -> bytes | Upload:
         try:

@@ -1,5 +1,6 @@
 """Which headers cross the proxy."""
 
+import functools
 import re
 
 from multidict import CIMultiDict, CIMultiDictProxy, istr
@@ -25,6 +26,7 @@ _NOT_FOR_BACKENDS = _FRAMING | {"host", "expect", "accept-encoding"}
 CREDENTIALS = tuple(
     map(istr, ("Authorization", "api-key", "x-api-key", "x-goog-api-key", "Cookie"))
 )
+_CONTENT_TYPE = istr("Content-Type")
 _DIGESTS = tuple(map(istr, ("Content-Digest", "Repr-Digest", "Digest", "Content-MD5")))
 
 
@@ -62,10 +64,12 @@ def forget_digests(headers: Headers) -> None:
 
 def sendable(headers: Headers) -> Headers:
     """Plugins put numbers, and users' text with line ends, in headers. Make each value one line."""
-    for value in headers.values():
-        if type(value) is not str or not value.isprintable():
-            return CIMultiDict([(k, _one_line(v)) for k, v in headers.items() if v is not None])
-    return headers
+    try:
+        if "".join(headers.values()).isprintable():
+            return headers
+    except TypeError:
+        pass
+    return CIMultiDict([(k, _one_line(v)) for k, v in headers.items() if v is not None])
 
 
 def _one_line(value: object) -> str:
@@ -85,12 +89,19 @@ def is_json(headers: Headers | CIMultiDictProxy[str]) -> bool:
 
 
 def media_type(headers: Headers | CIMultiDictProxy[str]) -> str:
-    return headers.get("Content-Type", "").partition(";")[0].strip().lower()
+    return _media_type(headers.get(_CONTENT_TYPE, ""))
+
+
+@functools.lru_cache(maxsize=64)
+def _media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
 
 
 def _without(headers: Headers | CIMultiDictProxy[str], names: frozenset[str]) -> Headers:
-    kept = CIMultiDict([pair for pair in headers.items() if pair[0].lower() not in names])
-    for listed in headers.getall("Connection", ()):
-        for name in listed.split(","):
-            kept.popall(name.strip(), None)
+    kept = headers.copy()
+    for name in headers:
+        if (folded := name.lower()) in names:
+            for value in kept.popall(name, ()):
+                for listed in value.split(",") if folded == "connection" else ():
+                    kept.popall(listed.strip(), None)
     return kept

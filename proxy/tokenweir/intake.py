@@ -17,7 +17,7 @@ MAX_DEPTH = 200
 # Parsing holds up every other stream, for a time that follows the values more than the bytes.
 MAX_VALUES = 2_000_000
 _SOUND_TYPES = ("audio/", "video/", "application/octet-stream")
-_LARGE = 4 * 2**20
+LARGE = 4 * 2**20
 _CONTAINERS = frozenset({dict, list})
 
 
@@ -83,9 +83,14 @@ async def read_request(
 async def _parse(pieces: list[bytes], size: int) -> dict[str, Any]:
     brackets = await _count_brackets(pieces) if size > MAX_VALUES else size // 2
     data = b"".join(pieces)
-    await let_streams_run(size)
+    if size > LARGE:
+        await let_streams_run()
+    is_standard = True
     try:
-        body = jsonio.loads(data)
+        try:
+            body = jsonio.loads_standard(data)
+        except ValueError:
+            body, is_standard = jsonio.loads(data), False
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -93,9 +98,10 @@ async def _parse(pieces: list[bytes], size: int) -> dict[str, Any]:
         raise Reject(message, code="invalid_json") from None
     if not isinstance(body, dict):
         raise Reject("The request body must be a JSON object.", code="invalid_json")
-    await let_streams_run(size)
+    if size > LARGE:
+        await let_streams_run()
     if brackets > MAX_DEPTH:
-        _refuse_too_deep(body)
+        _refuse_too_deep(body, is_standard)
     return body
 
 
@@ -114,11 +120,14 @@ async def _count_brackets(pieces: list[bytes]) -> int:
     return brackets
 
 
-def _refuse_too_deep(body: dict[str, Any]) -> None:
+def _refuse_too_deep(body: dict[str, Any], is_standard: bool) -> None:
     level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
+    for depth in range(MAX_DEPTH, 0, -1):
         # The collector lists a whole level's members in one call, far quicker than a walk.
-        level = [each for each in gc.get_referents(*level) if type(each) in _CONTAINERS]
+        level = gc.get_referents(*level)
+        # Built-in scalars refer to nothing, so they fall away by themselves.
+        if depth == 1 or not is_standard:
+            level = [each for each in level if type(each) in _CONTAINERS]
         if not level:
             return
     raise _too_deep()
@@ -129,7 +138,6 @@ def _too_deep() -> Reject:
     return Reject(message, code="invalid_json")
 
 
-async def let_streams_run(size: int) -> None:
+async def let_streams_run() -> None:
     """Between the long steps of a large request. A token needs a few turns of the loop."""
-    if size > _LARGE:
-        await asyncio.sleep(0.001)
+    await asyncio.sleep(0.001)

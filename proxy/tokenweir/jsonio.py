@@ -37,6 +37,11 @@ _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder(enc_hook=_write_other).encode
 
 
+def loads_standard(data: bytes) -> Any:
+    """Parse what needs none of the exceptions above into built-in types, or raise ValueError."""
+    return _decode(data)
+
+
 def loads(data: bytes, errors: str = "strict") -> Any:
     """Parse `data`, or raise ValueError. `errors` is what `bytes.decode` does with bad UTF-8."""
     try:

@@ -9,8 +9,9 @@ from tokenweir.content import carries_output, choice_has_output, choices_of, rep
 from tokenweir.endpoints import GENERATING
 from tokenweir.event import Event
 from tokenweir.exchange import Exchange
-from tokenweir.metrics import TokenGaps
+from tokenweir.metrics import TOKEN_GAPS
 from tokenweir.reply import Reply
+from tokenweir.series import Buckets
 
 Json = dict[str, Any]
 _LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop")
@@ -21,16 +22,43 @@ class _OnlyUsage(msgspec.Struct):
     usage: Json | None = None
 
 
+class _Delta(msgspec.Struct, gc=False, frozen=True):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    index: int = 0
+    delta: _Delta = _Delta()
+    text: str | None = None
+    finish_reason: Any = None
+
+
+class _UsualChunk(msgspec.Struct, gc=False):
+    """All that there is to know of most chunks, in half the time of a full parse."""
+
+    choices: tuple[_Choice]
+    usage: Json | None = None
+    timings: Json | None = None
+    error: Any = None
+
+
+_glance = msgspec.json.Decoder(_UsualChunk).decode
+
+
 class Meter:
     def __init__(self, exchange: Exchange) -> None:
         self._stats = exchange.stats
         self._endpoint = exchange.endpoint
         self._exchange = exchange
         self.saw_error = False
-        self.gaps: TokenGaps | None = None
+        self.gaps: Buckets | None = None
         self._saw_ending = self._saw_other_event = False
         self._is_finished: dict[Any, bool] = {}
         self._last_choice: Any = 0
+        #: The choices that have had output.
+        self._flowing: set[int] = set()
         self._tokens_by_choice: dict[Any, int] = {}
         self._last_output_at = 0.0
         self._timed_tokens = 0
@@ -90,6 +118,34 @@ class Meter:
             self._stats.estimated = True
         self._stats.output_tokens = tokens or 0
 
+    def see_token(self, event: Event, now: float) -> bool:
+        """Count it if it just goes on with a choice's text. Any other is for `see_event`."""
+        if not (event._is_one_line and self._flowing):
+            return False
+        try:
+            chunk = _glance(event._bytes)  # type: ignore[arg-type]
+        except ValueError:
+            return False
+        (choice,) = chunk.choices
+        delta = choice.delta
+        is_output = delta.content or delta.reasoning_content or delta.reasoning or choice.text
+        if (
+            not is_output
+            or choice.finish_reason
+            or chunk.error
+            or choice.index not in self._flowing
+        ):
+            return False
+        self._last_choice = event._continues = choice.index
+        stats = self._stats
+        stats.estimated = True
+        stats.output_tokens += 1
+        if chunk.usage or chunk.timings:
+            counts = {"timings": chunk.timings} if chunk.timings else {}
+            self._take_running_counts({"choices": [], "usage": chunk.usage, **counts}, True)
+        self._time_output(now)
+        return True
+
     def see_event(self, event: Event, now: float) -> None:
         chunk = event._peek()
         choices = chunk.get("choices")
@@ -102,7 +158,9 @@ class Meter:
                         self._is_finished[index] = True
                     else:
                         self._is_finished.setdefault(index, False)
-                    output = output or choice_has_output(choice)
+                    if choice_has_output(choice):
+                        output = True
+                        self._flowing.add(index)
         else:
             output = carries_output(chunk)
             self._saw_other_event |= event._bytes is not None
@@ -122,17 +180,21 @@ class Meter:
             self._time_output(now)
 
     def _time_output(self, now: float) -> None:
-        stats = self._stats
-        if stats.ttft is None:
+        stats, gaps = self._stats, self.gaps
+        total = stats.output_tokens
+        if gaps is None:
             stats.ttft = now - stats._started
-            self._first_chunk_tokens = stats.output_tokens
-            self.gaps = TokenGaps()
-        elif self.gaps and (tokens := stats.output_tokens - self._timed_tokens) > 0:
-            self.gaps.add(now - self._last_output_at, tokens)
-            if (later := stats.output_tokens - self._first_chunk_tokens) > 0:
-                stats.itl = self.gaps.seconds / later
+            self._first_chunk_tokens = total
+            self.gaps = Buckets(TOKEN_GAPS)
+        elif total > self._timed_tokens:
+            if now is self._last_output_at:
+                gaps.counts[0] += total - self._timed_tokens
+            else:
+                gaps.add(now - self._last_output_at, total - self._timed_tokens)
+            if total > self._first_chunk_tokens:
+                stats.itl = gaps.total / (total - self._first_chunk_tokens)
         self._last_output_at = now
-        self._timed_tokens = stats.output_tokens
+        self._timed_tokens = total
 
     def _take_running_counts(self, chunk: Json, of_one_choice: bool) -> None:
         stats = self._stats
@@ -151,7 +213,7 @@ class Meter:
             self._tokens_by_choice[index] = tokens
             tokens = sum(self._tokens_by_choice.values())
         elif stats.estimated and self.gaps and tokens > self._first_chunk_tokens:
-            stats.itl = self.gaps.seconds / (tokens - self._first_chunk_tokens)
+            stats.itl = self.gaps.total / (tokens - self._first_chunk_tokens)
         stats.output_tokens = tokens
         stats.estimated = False
 

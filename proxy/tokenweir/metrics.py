@@ -1,21 +1,19 @@
 """The Prometheus series: the proxy's own, and those that plugins add."""
 
-import bisect
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from tokenweir.exchange import Exchange
+from tokenweir.series import Buckets, Counts, Histograms
 
 PREFIX = "tokenweir_"
 REPLICA_UP = "replica_up"
 MAX_UNLISTED_MODELS = 64
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-_TOKEN_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 5)
+TOKEN_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 5)
 
 Series = TypeVar("Series", Counter, Gauge, Histogram)
 _plugin_registry = CollectorRegistry()
@@ -44,7 +42,7 @@ def _shared(
 ) -> Series:
     name = PREFIX + name.removeprefix(PREFIX)
     if name not in _plugin_series:
-        if any(name.removesuffix("_total") == own.name for own in Metrics().registry.collect()):
+        if any(name.removesuffix("_total") == own.name for own in Metrics().own_series()):
             raise ValueError(f"{name} is one of the proxy's own series")
         made = kind(name, description, labels, registry=_plugin_registry, **more)
         _plugin_series[name] = (made, tuple(labels))
@@ -54,91 +52,38 @@ def _shared(
     return series
 
 
-class TokenGaps:
-    """A histogram of the time between tokens, to which many tokens can be added in one step."""
-
-    __slots__ = ("buckets", "seconds")
-
-    def __init__(self) -> None:
-        self.buckets = [0] * (len(_TOKEN_GAPS) + 1)
-        self.seconds = 0.0
-
-    def add(self, seconds: float, tokens: int) -> None:
-        self.buckets[bisect.bisect_left(_TOKEN_GAPS, seconds / tokens)] += tokens
-        self.seconds += seconds
-
-    def merge(self, other: "TokenGaps") -> None:
-        self.buckets = [sum(pair) for pair in zip(self.buckets, other.buckets, strict=True)]
-        self.seconds += other.seconds
-
-
-class _TokenGapCollector(Collector):
-    def __init__(self) -> None:
-        self.by_labels: dict[tuple[str, str], TokenGaps] = {}
-
-    def collect(self) -> Iterator[HistogramMetricFamily]:
-        family = HistogramMetricFamily(
-            PREFIX + "inter_token_latency_seconds",
-            "Time between tokens of a stream, once for each token.",
-            labels=("model", "backend"),
-        )
-        bounds = [*(str(float(bound)) for bound in _TOKEN_GAPS), "+Inf"]
-        for labels, gaps in self.by_labels.items():
-            counts = list(zip(bounds, itertools.accumulate(gaps.buckets), strict=True))
-            family.add_metric(labels, counts, gaps.seconds)
-        yield family
-
-
 class Metrics:
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        served = ("model", "backend")
+        self._series: list[Counts | Histograms] = []
+        served, by_key = ("model", "backend"), ("key", "model")
 
-        def series(kind: type[Series], name: str, text: str, *labels: str, **more: Any) -> Series:
-            return kind(PREFIX + name, text, labels, registry=self.registry, **more)
+        def counts(name: str, text: str, *labels: str) -> Counts:
+            self._series.append(made := Counts(PREFIX + name, text, *labels))
+            return made
 
+        def seconds(name: str, text: str, *labels: str, bounds: Any = _SECONDS) -> Histograms:
+            self._series.append(
+                made := Histograms(f"{PREFIX}{name}_seconds", text, bounds, *labels)
+            )
+            return made
+
+        self._requests = counts("requests", "Finished requests.", *served, "endpoint", "status")
+        self._duration = seconds("request_duration", "From arrival to end.", *served, "endpoint")
+        self._ttft = seconds("time_to_first_token", "From arrival to first output.", *served)
+        self._gaps = seconds("inter_token_latency", "For each token.", *served, bounds=TOKEN_GAPS)
+        self._input = counts("input_tokens", "Prompt tokens.", *served)
+        self._cached = counts("cached_tokens", "Prompt tokens not computed.", *served)
+        self._output = counts("output_tokens", "Generated tokens.", *served)
+        self._blank = counts("blank_replies", "Replies with no output.", *served)
+        self.rejections = counts("rejections", "Refusals by plugins.", "plugin")
+        self.retries = counts("retries", "Attempts after the first.", "backend")
+        self.queue_time = seconds("queue", "Time waiting for a place.", "backend")
+        self._key_requests = counts("key_requests", "Finished requests.", *by_key, "status")
+        self._key_input = counts("key_input_tokens", "Prompt tokens charged.", *by_key)
+        self._key_output = counts("key_output_tokens", "Generated tokens charged.", *by_key)
         self.in_flight = 0
-        series(Gauge, "requests_in_flight", "Requests being served.").set_function(
-            lambda: self.in_flight
-        )
-        self._requests = series(
-            Counter, "requests_total", "Finished requests.", *served, "endpoint", "status"
-        )
-        self._duration = series(
-            Histogram,
-            "request_duration_seconds",
-            "Time from a request's arrival to its end.",
-            *served,
-            "endpoint",
-            buckets=_SECONDS,
-        )
-        self._ttft = series(
-            Histogram,
-            "time_to_first_token_seconds",
-            "Time from a request's arrival to the first output of its stream.",
-            *served,
-            buckets=_SECONDS,
-        )
-        self._input = series(Counter, "input_tokens_total", "Prompt tokens.", *served)
-        self._cached = series(
-            Counter, "cached_tokens_total", "Prompt tokens not computed.", *served
-        )
-        self._output = series(Counter, "output_tokens_total", "Generated tokens.", *served)
-        self._blank = series(Counter, "blank_replies_total", "Replies with no output.", *served)
-        self.rejections = series(Counter, "rejections_total", "Refusals by plugins.", "plugin")
-        self.retries = series(Counter, "retries_total", "Attempts after the first.", "backend")
-        self.queue_time = series(
-            Histogram, "queue_seconds", "Time waiting for a place.", "backend", buckets=_SECONDS
-        )
-        by_key = ("key", "model")
-        self._key_requests = series(Counter, "key_requests_total", "Requests.", *by_key, "status")
-        self._key_input = series(Counter, "key_input_tokens_total", "Prompt tokens.", *by_key)
-        self._key_output = series(Counter, "key_output_tokens_total", "Generated tokens.", *by_key)
-        self._up = series(Gauge, REPLICA_UP, "Whether it is thought up.", "backend", "replica")
         #: Each server's backend and URL, and whether it is up.
         self.replicas: Callable[[], list[tuple[str, str, bool]]] = list
-        self._gaps = _TokenGapCollector()
-        self.registry.register(self._gaps)
         self._unlisted_models: set[str] = set()
 
     def model_label(self, model: str | None, is_listed: Callable[[str], bool], served: bool) -> str:
@@ -152,35 +97,41 @@ class Metrics:
         return "other"
 
     def record(
-        self, exchange: Exchange, model: str, status: int, blank: bool, gaps: TokenGaps | None
+        self, exchange: Exchange, model: str, status: int, blank: bool, gaps: Buckets | None
     ) -> None:
         stats = exchange.stats
-        served = (model, exchange.backend.name if exchange.backend else "")
-        self._requests.labels(*served, exchange.endpoint, status).inc()
-        self._duration.labels(*served, exchange.endpoint).observe(stats.duration)
+        served = model, backend = (model, exchange.backend.name if exchange.backend else "")
+        self._requests[model, backend, exchange.endpoint, status] += 1
+        self._duration[model, backend, exchange.endpoint].add(stats.duration)
         if stats.ttft is not None:
-            self._ttft.labels(*served).observe(stats.ttft)
+            self._ttft[served].add(stats.ttft)
         if stats.input_tokens:
-            self._input.labels(*served).inc(stats.input_tokens)
+            self._input[served] += stats.input_tokens
         if stats.cached_tokens:
-            self._cached.labels(*served).inc(stats.cached_tokens)
+            self._cached[served] += stats.cached_tokens
         if stats.output_tokens:
-            self._output.labels(*served).inc(stats.output_tokens)
+            self._output[served] += stats.output_tokens
         if blank:
-            self._blank.labels(*served).inc()
+            self._blank[served] += 1
         if gaps:
-            self._gaps.by_labels.setdefault(served, TokenGaps()).merge(gaps)
+            self._gaps[served].merge(gaps)
 
     def record_key(self, key: str, model: str, status: int, charged: tuple[int, int]) -> None:
-        self._key_requests.labels(key, model, status).inc()
-        self._key_input.labels(key, model).inc(charged[0])
-        self._key_output.labels(key, model).inc(charged[1])
+        self._key_requests[key, model, status] += 1
+        self._key_input[key, model] += charged[0]
+        self._key_output[key, model] += charged[1]
+
+    def own_series(self) -> list[Metric]:
+        in_flight = GaugeMetricFamily(
+            PREFIX + "requests_in_flight", "Being served.", self.in_flight
+        )
+        up = GaugeMetricFamily(PREFIX + REPLICA_UP, "Thought up.", labels=("backend", "replica"))
+        for (backend, url), is_up in {each[:2]: each[2] for each in self.replicas()}.items():
+            up.add_metric((backend, url), is_up)
+        return [in_flight, up, *(series.collect() for series in self._series)]
 
     def collect(self) -> list[Metric]:
-        self._up.clear()
-        for backend, url, is_up in self.replicas():
-            self._up.labels(backend, url).set(is_up)
-        return [*self.registry.collect(), *_plugin_registry.collect()]
+        return [*self.own_series(), *_plugin_registry.collect()]
 
     def render(self) -> bytes:
         return generate_latest(self)

@@ -1,8 +1,10 @@
 """The client's end of a stream: events that are ready together leave in one write."""
 
 import asyncio
-import contextlib
 import time
+import types
+from collections.abc import Coroutine, Generator
+from typing import Any
 
 from aiohttp import web
 
@@ -13,89 +15,106 @@ _HEARTBEAT_GAP = 0.5
 
 
 class Outlet:
-    def __init__(self, response: web.StreamResponse, keepalive: float) -> None:
-        self._response = response
+    """It writes to the transport itself, since aiohttp's way needs an await."""
+
+    def __init__(self, request: web.BaseRequest, keepalive: float) -> None:
+        self._request = request
+        self._protocol = request.protocol
         self._keepalive = keepalive
         self._loop = asyncio.get_running_loop()
-        self._frames: list[bytes] = []
+        self._pieces: list[bytes] = []
         self._size = 0
-        self._after_id = False
-        #: Whether the client has been given anything but comments.
-        self.has_events = False
+        self._after_id = self._is_chunked = self._has_written_data = False
         self._written_at = time.monotonic()
         self._withheld_since: float | None = None
-        self._overdue: asyncio.Handle | None = None
-        self._late_write: asyncio.Task[None] | None = None
-        self._timer = self._loop.call_later(keepalive, self._cover_silence)
+        self._timer: asyncio.TimerHandle | None = None
+
+    def open(self, prepared: web.StreamResponse) -> None:
+        self._is_chunked = "Transfer-Encoding" in prepared.headers
+        self._timer = self._loop.call_later(self._keepalive, self._cover_silence)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None
+
+    @property
+    def has_events(self) -> bool:
+        """Whether the client has been given anything but comments."""
+        return self._has_written_data or b"data:" in b"".join(self._pieces)
 
     def put(self, event: Event) -> bool:
         """Queue an event. True means that the caller should `flush()` before it adds more."""
-        frame = event._encode(self._after_id)
-        self.has_events = self.has_events or b"data:" in frame
-        if event.id is not None:
-            self._after_id = True
-        self._frames.append(frame)
+        if event._is_one_line and not event._lent:
+            frame: Any = event._bytes
+            self._pieces += (b"data: ", frame, b"\n\n")
+        else:
+            self._pieces.append(frame := event._encode(self._after_id))
+            if event._id is not None:
+                self._after_id = True
         self._size += len(frame)
-        if self._overdue is None:
-            # The relay flushes before each read. This runs only if a plugin waits before then.
-            self._overdue = self._loop.call_soon(self._write_late)
-        return self._size > _FULL or self._late_write is not None
+        return self._size > _FULL
+
+    @types.coroutine
+    def writing_at_each_pause(self, work: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+        """Await `work`. Whenever it waits, for a backend or in a plugin, what is queued leaves."""
+        thrown: BaseException | None = None
+        while True:
+            try:
+                awaited = work.send(None) if thrown is None else work.throw(thrown)
+            except StopIteration:
+                return
+            finally:
+                thrown = None
+            if self._pieces:
+                self._write()
+            try:
+                yield awaited
+            except BaseException as error:
+                thrown = error
 
     async def flush(self) -> None:
         """Write what is queued, and wait if the client is not keeping up."""
-        if (late := self._late_write) is not None:
-            await late
-            self._late_write = None
-        if self._frames:
-            await self._response.write(self._take())
+        self._write()
+        await self._request.writer.drain()
 
-    def note_read(self, now: float) -> None:
-        """The chain has handled a read. If it keeps dropping a backend's heartbeat, stand in."""
-        if self._frames or self._written_at > now:
+    def note_read(self, now: float) -> bool:
+        """The chain has handled a read. True means that the caller should `flush()`."""
+        if self._pieces or self._written_at > now:
             self._withheld_since = None
         elif self._withheld_since is None:
             self._withheld_since = now
         elif now - max(self._withheld_since, self._written_at) >= _HEARTBEAT_GAP:
+            # The chain keeps dropping a backend's heartbeat, so stand in for it.
             self._queue_keepalive()
+        return self._protocol.writing_paused
 
-    async def end(self, last: bytes) -> None:
-        self._frames.append(last)
-        await self._response.write_eof(self._take())
-
-    def close(self) -> None:
-        for pending in (self._timer, self._overdue, self._late_write):
-            if pending is not None:
-                pending.cancel()
-
-    def _take(self) -> bytes:
-        data = b"".join(self._frames)
-        self._frames.clear()
+    def take(self) -> bytes:
+        data = b"".join(self._pieces)
+        self._pieces.clear()
         self._size = 0
-        self._written_at = time.monotonic()
-        if self._overdue is not None:
-            self._overdue.cancel()
-            self._overdue = None
         return data
 
-    def _write_late(self) -> None:
-        self._overdue = None
-        if self._late_write is None or self._late_write.done():
-            self._late_write = self._loop.create_task(self._write_all())
-
-    async def _write_all(self) -> None:
+    def _write(self) -> None:
+        transport = self._protocol.transport
+        if self._timer is None or not (data := self.take()):
+            return
+        self._written_at = time.monotonic()
+        self._has_written_data = self._has_written_data or b"data:" in data
         # A hang-up also cancels the handler, which deals with it.
-        with contextlib.suppress(ConnectionError):
-            while self._frames:
-                await self._response.write(self._take())
+        if transport is not None and not transport.is_closing():
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+            if self._protocol.writing_paused:
+                self._size = _FULL  # So that a plugin with events of its own is held up too.
 
     def _queue_keepalive(self) -> None:
-        self._frames.append(b":\n" if self._after_id else b":\n\n")
+        self._pieces.append(b":\n" if self._after_id else b":\n\n")
 
     def _cover_silence(self) -> None:
         wait = self._written_at + self._keepalive - time.monotonic()
         if wait <= 0.001:
             wait = self._keepalive
-            if not self._frames:
+            if not self._pieces:
                 self._queue_keepalive()
-                self._write_late()
+            self._write()
         self._timer = self._loop.call_later(wait, self._cover_silence)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable
 
 from aiohttp import web
 
@@ -13,7 +14,7 @@ from tokenweir.backends.answer import Answer, StoredAnswer
 from tokenweir.backends.catalog import list_models
 from tokenweir.backends.routing import Router
 from tokenweir.chain import blame
-from tokenweir.config import Config
+from tokenweir.config import Config, Route
 from tokenweir.delivery import Delivery, wants_stream
 from tokenweir.endpoints import Target
 from tokenweir.errors import Reject, StreamCut
@@ -45,6 +46,7 @@ class Passage:
         self._exchange = Exchange(
             request.method, target.path, target.endpoint, request.headers.copy()
         )
+        self._exchange.query = request.raw_path.partition("?")[2]
         self._meter = Meter(self._exchange)
         self._delivery = Delivery(config, request, self._exchange, self._meter)
         self._model: str | None = None
@@ -88,12 +90,8 @@ class Passage:
             self._answer.interrupt(StreamCut("The proxy is shutting down.", 503))
 
     async def _obtain_answer(self) -> Answer:
-        request, exchange, router, config = (
-            self._request,
-            self._exchange,
-            self._router,
-            self._config,
-        )
+        request, exchange = self._request, self._exchange
+        router, config = self._router, self._config
         if config.cors:
             exchange.response_headers.update(origins.cors_headers(config, request))
         limited = None
@@ -115,7 +113,7 @@ class Passage:
             return await list_models(router, exchange)
         if exchange.path == "/v1/models" and (pool := router.own_listing):
             self._delivery.on_reply = pool.remember
-        route = await router.route(intake.model, exchange)
+        route = await self._route(intake.model)
         self._delivery.chain = route.chain
         access.check_path(config, request, self._target, router.holds_key(route))
         if self._account is not None:
@@ -126,11 +124,17 @@ class Passage:
         if exchange._rerouted_to is not None:
             if limited:
                 limited.check(exchange._rerouted_to)
-            route = await router.route(exchange._rerouted_to, exchange)
+            route = await self._route(exchange._rerouted_to)
             access.check_path(config, request, self._target, router.holds_key(route))
-        forwarder = Forwarder(request, self._target, intake, exchange, self._delivery.chain)
-        self._failover = Failover(forwarder, router, route, self._metrics)
+        self._failover = Failover(self._forwarder(intake), router, route, self._metrics)
         return await self._forward(self._failover)
+
+    # Tracing overrides these two.
+    def _route(self, model: str | None) -> Awaitable[Route]:
+        return self._router.route(model, self._exchange)
+
+    def _forwarder(self, intake: Intake) -> Forwarder:
+        return Forwarder(self._request, self._target, intake, self._exchange, self._delivery.chain)
 
     async def _forward(self, failover: Failover) -> Answer:
         answer = await failover.forward()
@@ -178,7 +182,7 @@ class Passage:
         model = self._metrics.model_label(self._model, self._router.knows, served)
         self._metrics.record(exchange, model, status, meter.blank, meter.gaps)
         if delivery.refused_by:
-            self._metrics.rejections.labels(delivery.refused_by).inc()
+            self._metrics.rejections[delivery.refused_by,] += 1
         if account := self._account:
             self._metrics.record_key(account.name, model, status, account.close())
         if (form := self._config.access_log) != "off":

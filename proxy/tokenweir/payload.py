@@ -8,13 +8,13 @@ UNPARSED: Any = object()
 
 
 class Payload:
-    __slots__ = ("_bytes", "_json", "_lent")
+    # Defaults on the class make an instance cheap, and there is one for every token.
     _json_types: tuple[type, ...] = (dict,)
 
-    _bytes: bytes | None
-    _json: Any
+    _bytes: bytes | None = None
+    _json: Any = UNPARSED
     # Whether a plugin has had the parsed value in its hands, and so may have edited it.
-    _lent: bool
+    _lent = False
 
     @property
     def json(self) -> Any:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
 
@@ -48,17 +48,16 @@ class Relay:
     async def run(
         self, chain: Chain, request: web.BaseRequest, response: web.StreamResponse
     ) -> None:
-        outlet = Outlet(response, self._config.timeouts.keepalive)
+        outlet = Outlet(request, self._config.timeouts.keepalive)
         source = self._events(outlet)
         stages = StreamStages(chain)
         try:
             events = await stages.connect(self._exchange, source)
             response.headers.update(headers.sendable(self._exchange.response_headers))
             await response.prepare(request)
+            outlet.open(response)
             try:
-                async for event in events:
-                    if outlet.put(event):
-                        await self._flush(outlet)
+                await outlet.writing_at_each_pause(self._pump(events, outlet))
             except Exception as error:
                 if self._client_gone:
                     raise ConnectionResetError from error
@@ -73,13 +72,20 @@ class Relay:
             if self.error is not None:
                 outlet.put(shapes.error_event(self._exchange.endpoint, self.error))
             self.ended = True
-            await outlet.end(b"" if self.error else self._terminator)
+            outlet.close()
+            await response.write_eof(outlet.take() + (b"" if self.error else self._terminator))
         finally:
             outlet.close()
             self._source[0].close()
             await stages.close()
             if not getattr(source, "ag_running", False):
                 await source.aclose()
+
+    async def _pump(self, events: AsyncIterator[Event], outlet: Outlet) -> None:
+        put = outlet.put
+        async for event in events:
+            if put(event):
+                await self._flush(outlet)
 
     async def _flush(self, outlet: Outlet) -> None:
         try:
@@ -98,22 +104,21 @@ class Relay:
                     data = await answer.read()
                     now = time.monotonic()
                     for event in framer.feed(data) if data else framer.finish():
-                        if event._bytes is None:
+                        if not meter.see_token(event, now):
                             if sse.is_keepalive(event):
                                 outlet.put(event)
                                 continue
-                        elif sse.is_done(event):
-                            meter.see_done()
-                            self._terminator = event._encode()
-                            answer.expect_end()
-                            return
-                        meter.see_event(event, now)
+                            if sse.is_done(event):
+                                meter.see_done()
+                                self._terminator = event._encode()
+                                answer.expect_end()
+                                return
+                            meter.see_event(event, now)
                         if extra_usage is None or extra_usage.hide(event):
                             yield event
                     if not data:
                         break
-                    if not answer.at_end:
-                        outlet.note_read(now)
+                    if not answer.at_end and outlet.note_read(now):
                         await self._flush(outlet)
                 self._terminator = b""
                 if meter.is_complete(answer.end_is_marked):

@@ -8,13 +8,12 @@ from multidict import CIMultiDict
 from tokenweir import jsonio, shapes
 from tokenweir.content import reports_error
 from tokenweir.exchange import Exchange
-from tokenweir.payload import UNPARSED, Payload
+from tokenweir.payload import Payload
 
 
 class Reply(Payload):
     """A reply that is not a stream. One that no plugin changed is sent on byte for byte."""
 
-    __slots__ = ("headers", "status")
     _json_types = (dict, list)
 
     def __init__(
@@ -43,8 +42,6 @@ class Reply(Payload):
     def _from_wire(cls, body: bytes, status: int, headers: CIMultiDict[str]) -> Self:
         self = cls.__new__(cls)
         self._bytes = body
-        self._json = UNPARSED
-        self._lent = False
         self.status = status
         self.headers = headers
         return self

@@ -3,7 +3,7 @@
 import re
 
 from tokenweir.errors import StreamCut
-from tokenweir.event import CR, LF, Event
+from tokenweir.event import CR, Event
 
 # Atomic, so that one CRLF is never taken for two line ends.
 _BLANK_LINE = re.compile(rb"((?>\r\n|\r|\n){2})")
@@ -30,14 +30,12 @@ class Framer:
             *pieces, rest = _BLANK_LINE.split(data)
             frames = zip(pieces[::2], pieces[1::2], strict=True)
             events = [Event._from_frame(lines + end) for lines, end in frames]
+        elif data.startswith(b"data: "):
+            whole, blank_line, rest = data.rpartition(b"\n\n")
+            events = Event._from_data_lines(whole[6:].split(b"\n\ndata: ")) if blank_line else []
         else:
             *pieces, rest = data.split(b"\n\n")
-            events = [
-                Event._from_data_line(lines)
-                if lines[:6] == b"data: " and LF not in lines
-                else Event._from_frame(lines + b"\n\n")
-                for lines in pieces
-            ]
+            events = [Event._from_frame(lines + b"\n\n") for lines in pieces]
         partial += rest
         return events
 
@@ -64,5 +62,6 @@ def is_done(event: Event) -> bool:
 
 def is_keepalive(event: Event) -> bool:
     """Whether a frame says nothing at all: blank lines, or comments without text."""
-    said = event.event or event.id or event._other_lines or any(event.comments)
-    return event._bytes is None and not said
+    if event._bytes is not None:
+        return False
+    return not (event.event or event.id or event._other_lines or any(event.comments))

@@ -67,6 +67,9 @@ class BodyReader:
 
     async def read_rest(self, pieces: list[bytes]) -> list[bytes]:
         self._is_limited = True
+        if self.length and not pieces and self._content.is_eof():  # As for most requests.
+            self.size = self.length
+            return [await self._read()]
         deadline = self._deadline()
         while piece := await self.read(deadline):
             pieces.append(piece)
@@ -97,8 +100,9 @@ class Upload:
         self.refuses_second_model = False
         self._reader = reader
         self._start = tempfile.SpooledTemporaryFile(4 * _PIECE)  # noqa: SIM115 (see close)
+        self._field_at = 0
         self._model_span = (0, 0)
-        self._model_as_sent = self._new_model = b""
+        self._model_as_sent = self._new_model = self._tail = b""
 
     @classmethod
     async def begin(
@@ -125,6 +129,7 @@ class Upload:
             self._start.write(piece)
             window = window[-_LONGEST_FIELD:] + piece
         offset = reader.size - len(window)
+        self._field_at = offset + field.start()
         self._model_span = (offset + field.start(1), offset + field.end(1))
         self._model_as_sent = self._new_model = field[1]
         self.model = field[1].decode(errors="replace")
@@ -142,24 +147,26 @@ class Upload:
     async def __aiter__(self) -> AsyncIterator[bytes]:
         start, (before, after) = self._start, self._model_span
         start.seek(0)
-        while piece := start.read(min(_PIECE, before - start.tell())):
-            yield piece
-        if self._new_model:
-            yield self._new_model
-        start.seek(after)
-        tail = b""
         try:
+            while piece := start.read(min(_PIECE, self._field_at - start.tell())):
+                yield self._checked(piece)
+            if field := start.read(before - self._field_at) + self._new_model:
+                yield field
+            start.seek(after)
             while piece := start.read(_PIECE) or await self._reader.read():
-                if self.refuses_second_model:
-                    if _ANY_MODEL_FIELD.search(window := tail + piece):
-                        raise Reject("A form must name its model once.", param="model")
-                    tail = window[-64:]
                 if self.on_progress:
                     self.on_progress()
-                yield piece
+                yield self._checked(piece)
         except Reject as error:
             self.error = error
             raise
+
+    def _checked(self, piece: bytes) -> bytes:
+        if self.refuses_second_model:
+            if _ANY_MODEL_FIELD.search(window := self._tail + piece):
+                raise Reject("A form must name its model once.", param="model")
+            self._tail = window[-64:]
+        return piece
 
     def close(self) -> None:
         self._start.close()

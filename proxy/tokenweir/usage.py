@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from tokenweir.content import choices_of, is_blank
 from tokenweir.event import Event
 from tokenweir.exchange import Exchange
 
 _RUNNING_USAGE = frozenset({"vllm", "vllm-legacy", "vllm-any", "sglang", "dynamo", "tokenweir"})
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
 _FINAL_USAGE = _RUNNING_USAGE | {"openai", "ollama"}
 
 
@@ -27,6 +30,8 @@ class ExtraUsage:
 
     def hide(self, event: Event) -> bool:
         """Take the extra counts out of an event, and say whether anything is left to send."""
+        if event._continues is not None and (not self.hide_running or self._cut_out(event)):
+            return True
         chunk = event._peek()
         choices = choices_of(chunk)
         finishes = [choice.get("index") for choice in choices if choice.get("finish_reason")]
@@ -47,6 +52,22 @@ class ExtraUsage:
                 del event.json[self.member]
             elif chunk[self.member] is not None:
                 event.json[self.member] = None
+        return True
+
+    def _cut_out(self, event: Event) -> bool:
+        """Without parsing, if the member is absent or comes last, as it does from every server."""
+        data, name = event._bytes or b"", b'"%b":' % self.member.encode()
+        before, found, value = data.rpartition(name)
+        if not found:
+            return b'"%b"' % self.member.encode() not in data
+        try:
+            # It parses only if nothing but the chunk's closing brace follows it.
+            _check_json(value[:-1])
+        except ValueError:
+            return False
+        if not (before.endswith(b",") and value.endswith(b"}")):
+            return False
+        event._bytes = before + name + b"null}" if self.leave_null else before[:-1] + b"}"
         return True
 
 

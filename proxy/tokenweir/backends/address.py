@@ -1,6 +1,7 @@
 """A server's base URL, and how a client's path is joined to it."""
 
 import base64
+import functools
 import ipaddress
 import re
 from dataclasses import dataclass, field
@@ -43,6 +44,7 @@ class Address:
             basic_auth = f"Basic {base64.b64encode(login.encode()).decode()}"
         return cls(origin + path, versioned, root, url.raw_query_string, basic_auth)
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (an address is a small value)
     def join(self, path: str, query: str = "") -> URL:
         if path.startswith("/v1/"):
             url = self.versioned + path[3:]

@@ -78,7 +78,7 @@ class Engine(Replica):
         except BaseException:
             loaded.release()
             raise
-        answer.on_close = loaded.release
+        answer.on_close += (loaded.release,)
         return answer
 
     async def _answer_unloaded(self, method: str, path: str) -> Answer:

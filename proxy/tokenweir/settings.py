@@ -22,17 +22,17 @@ import yaml
 from tokenweir.errors import StartupError, suggest
 
 T = TypeVar("T")
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_COLLECTIONS: dict[Any, type] = {
+VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+COLLECTIONS: dict[Any, type] = {
     list: list,
     tuple: tuple,
     set: set,
     frozenset: frozenset,
     collections.abc.Sequence: list,
 }
-_MAPPINGS = (dict, collections.abc.Mapping)
+MAPPINGS = (dict, collections.abc.Mapping)
 _WORDS: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number"}
 _MAX_DEPTH = 64
 
@@ -155,12 +155,12 @@ class Setting:
             return self._read_untyped()
         if kind in (typing.Union, types.UnionType):
             return self._read_union(wanted)
-        if kind in _COLLECTIONS:
+        if kind in COLLECTIONS:
             if self.is_mapping and not (arguments and _takes_mapping(arguments[0])):
                 raise self._expected(type_in_words(wanted))
             item_type = arguments[0] if arguments else Any
-            return _COLLECTIONS[kind](item.read(item_type) for item in self.items())
-        if kind in _MAPPINGS:
+            return COLLECTIONS[kind](item.read(item_type) for item in self.items())
+        if kind in MAPPINGS:
             key_type, value_type = arguments or (str, Any)
             pairs = self.members().values()
             return {key.read(key_type): value.read(value_type) for key, value in pairs}
@@ -172,7 +172,7 @@ class Setting:
 
     def _read_scalar(self, kind: Any, wanted: Any) -> Any:
         text = self._text()
-        if choices := _choices(wanted):
+        if choices := choices_in(wanted):
             spellings = {name.lower(): choice for name, choice in choices.items()} | choices
             if text.lower() not in spellings:
                 raise self._expected(type_in_words(wanted), f"; {suggest(text, choices)}")
@@ -188,8 +188,8 @@ class Setting:
                 raise self.error(f"not a regular expression: {error}") from None
         if kind not in _WORDS:
             raise self.error(f"an option cannot have the type {inspect.formatannotation(wanted)}")
-        if kind is bool and text.lower() in _BOOLEANS:
-            return _BOOLEANS[text.lower()]
+        if kind is bool and text.lower() in BOOLEANS:
+            return BOOLEANS[text.lower()]
         number = None if kind is bool else _number(text)
         if number is not None and (kind is float or number % 1 == 0):
             return kind(number)
@@ -237,7 +237,7 @@ class Setting:
                 raise self.error(f"the environment variable {name} is not set")
             return value
 
-        return _VARIABLE.sub(expand, self.node.value)
+        return VARIABLE.sub(expand, self.node.value)
 
     def _child(self, node: yaml.Node, key: str) -> "Setting":
         if len(self.keys) > _MAX_DEPTH:
@@ -264,14 +264,14 @@ def options_of(factory: Callable[..., object]) -> dict[str, inspect.Parameter]:
 
 def type_in_words(wanted: Any) -> str:
     kind = typing.get_origin(wanted) or wanted
-    if choices := _choices(wanted):
+    if choices := choices_in(wanted):
         return " or ".join(choices)
     if kind in (typing.Union, types.UnionType):
         members = [member for member in typing.get_args(wanted) if member is not types.NoneType]
         return " or ".join(dict.fromkeys(map(type_in_words, members)))
-    if kind in _COLLECTIONS:
+    if kind in COLLECTIONS:
         return "a list"
-    if kind in _MAPPINGS or dataclasses.is_dataclass(kind):
+    if kind in MAPPINGS or dataclasses.is_dataclass(kind):
         return "keys with values"
     return {**_WORDS, str: "text", Path: "a path", re.Pattern: "a pattern"}.get(kind, "a value")
 
@@ -280,10 +280,10 @@ def _takes_mapping(wanted: Any) -> bool:
     kind = typing.get_origin(wanted) or wanted
     if kind in (typing.Union, types.UnionType):
         return any(map(_takes_mapping, typing.get_args(wanted)))
-    return kind is Any or kind in _MAPPINGS or dataclasses.is_dataclass(kind)
+    return kind is Any or kind in MAPPINGS or dataclasses.is_dataclass(kind)
 
 
-def _choices(wanted: Any) -> dict[str, Any]:
+def choices_in(wanted: Any) -> dict[str, Any]:
     if typing.get_origin(wanted) is Literal:
         return {str(choice): choice for choice in typing.get_args(wanted)}
     if isinstance(wanted, enum.EnumType):
@@ -292,7 +292,7 @@ def _choices(wanted: Any) -> dict[str, Any]:
 
 
 def _number(text: str) -> int | float | None:
-    if not _NUMBER.fullmatch(text):
+    if not NUMBER.fullmatch(text):
         return None
     digits = text.replace("_", "")
     return int(digits) if digits.lstrip("+-").isdigit() else float(digits)

@@ -4,7 +4,7 @@ CONFIG ?= config.example.yaml
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run test test-interop lint bench llama clean
+.PHONY: run test test-interop lint bench llama browser clean
 
 run: .venv/embedded.installed
 	$(BIN)/tokenweir serve $(CONFIG) $(ARGS)
@@ -12,8 +12,8 @@ run: .venv/embedded.installed
 test: .venv/dev.installed
 	$(BIN)/python -m pytest --ignore=tests/interop $(ARGS)
 
-# Real servers and clients, installed into .tools. Needs npm and micromamba.
-test-interop: .venv/dev.installed $(addprefix .tools/,$(addsuffix .installed,llama redis dynamo clients aiperf node))
+# Real servers and clients, installed into .tools. Needs npm, micromamba and a browser.
+test-interop: .venv/dev.installed $(addprefix .tools/,$(addsuffix .installed,llama redis dynamo clients aiperf node)) browser
 	$(BIN)/python -m pytest tests/interop $(ARGS)
 
 lint: .venv/dev.installed
@@ -56,6 +56,13 @@ llama: .venv/created
 	command -v llama-server || micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/llama" \
 		--channel conda-forge 'llama.cpp=*=cpu*'
 	@touch $@
+
+# Any Chromium or Chrome on PATH will do, with its driver. Root on Debian gets them installed.
+browser:
+	@command -v chromedriver >/dev/null || { \
+		[ "$$(id -u)" = 0 ] && apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium chromium-driver; \
+	} || { echo "The inspector's tests need Chromium and chromedriver on PATH"; exit 1; }
 
 .tools/redis.installed:
 	@mkdir -p .tools

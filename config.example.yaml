@@ -1,4 +1,5 @@
-# `make run` serves this file. docs/configuration.md lists every key.
+# `make run` serves this file. docs/configuration.md lists every key, and docs/debugging.md
+# shows how to have your editor complete and check them.
 listen:
   host: 127.0.0.1
   port: 8000

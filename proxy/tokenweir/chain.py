@@ -180,7 +180,9 @@ class StreamStages:
         self._frames.clear()
         for plugin, generator in reversed(self._generators):
             try:
-                await generator.aclose()
+                # A later plugin may have left a read running in a task of its own.
+                if not getattr(generator, "ag_running", False):
+                    await generator.aclose()
             except Exception:
                 log.exception("Plugin %s failed while its stream was closed", plugin)
 

@@ -3,12 +3,20 @@
 import argparse
 import importlib.metadata
 import logging
+import os
 import sys
 
-from tokenweir.commands import check, new_plugin, plugins, serve
+from tokenweir.commands import check, explain, new_plugin, plugins, schema, serve
 from tokenweir.errors import StartupError
 
-_COMMANDS = {"serve": serve, "check": check, "plugins": plugins, "new-plugin": new_plugin}
+_COMMANDS = {
+    "serve": serve,
+    "check": check,
+    "explain": explain,
+    "plugins": plugins,
+    "new-plugin": new_plugin,
+    "schema": schema,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,3 +40,7 @@ def main() -> None:
         sys.exit(f"tokenweir: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would try to flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -65,9 +65,8 @@ class Proxy:
         if request.method == "OPTIONS" and (allowed := origins.preflight(self.config, request)):
             return allowed
         is_ours = target.path in _OWN_PATHS and request.method in ("GET", "HEAD")
-        passage = (
-            None if is_ours else Passage(self.config, self.router, self.services, request, target)
-        )
+        new = self.services.new_passage or Passage
+        passage = None if is_ours else new(self.config, self.router, self.services, request, target)
         self._under_way.add(work := passage or asyncio.current_task())
         try:
             return await (passage.run() if passage else self._report(request, target))

@@ -6,7 +6,7 @@ import json
 
 from tokenweir.backends.mock_options import MockOptions
 from tokenweir.chain import describe
-from tokenweir.config import Config, UpstreamOptions
+from tokenweir.config import Config, Route, UpstreamOptions
 from tokenweir.hooks import HOOKS
 from tokenweir.loader import DEFAULTS, hooks_of, installed, plugin_in
 from tokenweir.settings import options_of, type_in_words
@@ -35,14 +35,17 @@ def describe_config(config: Config, devices: dict[str, str | None] | None = None
         lines.append(f"  workers: {config.workers}")
     lines.append(f"  chain: {config.chain}")
     for route in config.routes:
-        stops = [
-            f"{stop.backend} as {stop.upstream_model}" if stop.upstream_model else stop.backend
-            for stop in route.destinations
-        ]
-        lines.append(f"  route {', '.join(route.models)}: {', then '.join(stops)}")
+        lines.append(f"  route {', '.join(route.models)}: {describe_destinations(route)}")
         if route.chain.plugins != config.chain.plugins:
             lines.append(f"    chain: {route.chain}")
     return "\n".join(lines)
+
+
+def describe_destinations(route: Route) -> str:
+    return ", then ".join(
+        f"{stop.backend} as {stop.upstream_model}" if stop.upstream_model else stop.backend
+        for stop in route.destinations
+    )
 
 
 def describe_installed() -> str:

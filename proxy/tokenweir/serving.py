@@ -25,19 +25,19 @@ class _Alone:
     """Serves in the main process itself. `Workers` has the same methods."""
 
     def __init__(self, recipe: Recipe, config: Config) -> None:
-        self._server = Server(config, listener.bind(config.listen), Services())
-        self.url, self.stop = self._server.url, self._server.stop
+        self.server = Server(config, listener.bind(config.listen), Services())
+        self.url, self.stop = self.server.url, self.server.stop
 
     async def start(self) -> dict[str, str | None]:
-        await self._server.start()
-        return await self._server.proxy.router.devices()
+        await self.server.start()
+        return await self.server.proxy.router.devices()
 
     async def reload(self, recipe: Recipe, config: Config) -> None:
-        await self._server.prepare(config)
-        await self._server.settle(is_accepted=True)
+        await self.server.prepare(config)
+        await self.server.settle(is_accepted=True)
 
 
-async def serve(recipe: Recipe, watch: bool) -> None:
+async def serve(recipe: Recipe, watch: bool, inspector_port: int | None = None) -> None:
     """Until SIGINT or SIGTERM. A second signal does not wait for running requests."""
     loop, task, is_stale = asyncio.get_running_loop(), asyncio.current_task(), asyncio.Event()
     assert task is not None
@@ -46,6 +46,11 @@ async def serve(recipe: Recipe, watch: bool) -> None:
             loop.add_signal_handler(number, task.cancel)
         loop.add_signal_handler(signal.SIGHUP, is_stale.set)
     config = (recipe := recipe.read()).make()
+    if inspector_port is not None and config.workers > 1:
+        raise StartupError(
+            f"--inspect shows the exchanges of one process, and this config has {config.workers} "
+            "workers; set `workers: 1` while you inspect"
+        )
     fixed = _fixed_at_start(config)
     files = {recipe.file, config.listen.cert_file, config.listen.key_file}
     host = (Workers if config.workers > 1 else _Alone)(recipe, config)
@@ -55,9 +60,15 @@ async def serve(recipe: Recipe, watch: bool) -> None:
             if watch:
                 watching = _watch(lambda: filter(None, files | plugin_code.files), is_stale)
                 stack.callback(asyncio.create_task(watching).cancel)
+            notices = []
+            if inspector_port is not None and isinstance(host, _Alone):
+                from tokenweir.inspector.site import inspecting
+
+                site = await stack.enter_async_context(inspecting(host.server, inspector_port))
+                notices.append(stack.enter_context(site.announced()))
             devices = await host.start()
             process.note_started()
-            print(describe_running(config, devices, host.url), flush=True)
+            print(describe_running(config, devices, host.url), *notices, sep="\n", flush=True)
             del config  # Or its plugins would stay in memory after a reload.
             while await is_stale.wait():
                 is_stale.clear()

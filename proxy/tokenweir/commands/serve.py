@@ -19,6 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--watch", action="store_true", help="reload when the config or a plugin's file changes"
     )
+    parser.add_argument(
+        "--inspect",
+        action="store_true",
+        help="show recent exchanges, with what each plugin did, on a page for this machine alone",
+    )
+    parser.add_argument(
+        "--inspect-port",
+        type=int,
+        metavar="PORT",
+        help="as --inspect, on this port (default: a free one)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,6 +37,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise StartupError("say what to serve: a config file, --upstream URL or --model MODEL")
     given = {name: getattr(arguments, name) for name in ("host", "port")}
     listen = {name: value for name, value in given.items() if value is not None}
+    inspector_port = arguments.inspect_port
+    if inspector_port is None and arguments.inspect:
+        inspector_port = 0
     process.set_up()
     recipe = Recipe(arguments.config, arguments.upstream, arguments.model, listen)
-    eventloop.run(serve(recipe, arguments.watch))
+    eventloop.run(serve(recipe, arguments.watch, inspector_port))

@@ -1,0 +1,1 @@
+"""`serve --inspect`: a page that shows recent exchanges, on a loopback port of its own."""

@@ -1,0 +1,215 @@
+"""The proxy's own request path, with a tracer told of each turn that it takes."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Callable
+
+from aiohttp import web
+
+from tokenweir import jsonio
+from tokenweir.backends.answer import Answer
+from tokenweir.backends.replica import Replica
+from tokenweir.backends.routing import Router
+from tokenweir.chain import Chain
+from tokenweir.config import Config, Route
+from tokenweir.endpoints import Target
+from tokenweir.errors import Reject
+from tokenweir.forwarding import Forwarder
+from tokenweir.headers import Headers, for_client, sendable
+from tokenweir.intake import Intake
+from tokenweir.passage import Passage
+from tokenweir.reply import Reply
+from tokenweir.report import describe_destinations
+from tokenweir.services import Services
+from tokenweir.text.places import request_texts
+from tokenweir.tracing.chain import TracedChain
+from tokenweir.tracing.diff import Snapshot
+from tokenweir.tracing.display import Display
+from tokenweir.tracing.masking import MASK
+from tokenweir.tracing.streams import Tap
+from tokenweir.tracing.trace import CORE, Step, Trace
+from tokenweir.tracing.tracer import Tracer
+from tokenweir.upload import Upload
+
+_NOT_JSON = "its body is not JSON, and is not recorded"
+
+
+class TracedForwarder(Forwarder):
+    def __init__(self, plain: Forwarder, tracer: Tracer) -> None:
+        super().__init__(plain.request, plain.target, plain.intake, plain.exchange, plain.chain)
+        self.tracer = tracer
+        self._requested = tracer.state
+        self._attempts = 0
+
+    async def attempt(self, replica: Replica) -> Answer | Reply:
+        tracer = self.tracer
+        self._attempts += 1
+        earlier = tracer.trace.sections[-1].steps
+        place = f" at {replica.url}" if replica.url else ""
+        tracer.begin(f"Attempt {self._attempts}: {replica.backend_name}{place}")
+        steps = tracer.trace.sections[-1].steps
+        while earlier and earlier[-1].what == "on_pick":
+            steps.insert(0, earlier.pop())
+        tracer.state = self._requested
+        try:
+            return await super().attempt(replica)
+        except Reject as error:
+            if not (steps and steps[-1].verdict):
+                tracer.fault(tracer.add(replica.backend_name, "fails"), error)
+            raise
+
+    async def send(
+        self, replica: Replica, query: str, sent: Headers, body: bytes | Upload
+    ) -> Answer:
+        self.note_request(replica, query, sent, body)
+        step, began = self.tracer.add(replica.backend_name, "answers"), time.perf_counter()
+        try:
+            answer = await super().send(replica, query, sent, body)
+        except Reject as error:
+            step.what = "fails"
+            self.tracer.fault(step, error)
+            raise
+        finally:
+            step.seconds = time.perf_counter() - began
+        step.note = f"status {answer.status}"
+        step.verdict = "failed" if answer.status >= 400 else None
+        return answer
+
+    def note_request(
+        self, replica: Replica, query: str, sent: Headers, body: bytes | Upload
+    ) -> Step:
+        tracer, is_json = self.tracer, self.intake.opaque is None
+        data = body if is_json and isinstance(body, bytes) else b""
+        if is_json:
+            tracer.credit_core("adds", tracer.state._replace(body=data))
+        shown = sent.copy()
+        if replica._api_key or replica.address.basic_auth:
+            shown.setdefault("Authorization", f"{'Bearer' if replica._api_key else 'Basic'} {MASK}")
+        # What the config has in the URL's query is a held key, whatever it is called.
+        held = [f"{each.partition('=')[0]}={MASK}" for each in replica.address.query.split("&")]
+        address = dataclasses.replace(replica.address, query="")
+        url = str(address.join(self.target.wire_path)) if replica.url else self.target.wire_path
+        if query := "&".join(filter(None, [*(held if replica.address.query else ()), query])):
+            url += f"?{query}"
+        step = tracer.add(replica.backend_name, "gets", _NOT_JSON if body and not is_json else "")
+        step.message = tracer.message(f"{self.exchange.method} {url}", Snapshot(shown, data))
+        return step
+
+
+class TracedPassage(Passage):
+    def __init__(
+        self,
+        config: Config,
+        router: Router,
+        services: Services,
+        request: web.BaseRequest,
+        target: Target,
+        display: Display,
+        on_end: Callable[["TracedPassage"], None],
+    ) -> None:
+        super().__init__(config, router, services, request, target)
+        self.tracer = tracer = Tracer(self._exchange, display)
+        self.path = request.rel_url.raw_path_qs
+        #: The request as it came. Its body is empty until it is read, or if it is not JSON.
+        self.sent = Snapshot(sendable(request.headers.copy()), b"")
+        self.has_other_body = request.body_exists
+        #: Whether the first step shows all of the body, with nothing cut or masked.
+        self.is_shown_whole = not request.body_exists
+        self._on_end = on_end
+        self._chains: list[TracedChain] = []
+        self._delivery.chain = self._traced(config.chain)
+        self._has_arrived = False
+        tracer.begin("Request")
+        self._first = tracer.add("client", "sends")
+        self._first.message = tracer.message(f"{request.method} {self.path}", self.sent)
+
+    async def run(self) -> web.StreamResponse:
+        response = None
+        try:
+            return (response := await super().run())
+        finally:
+            try:
+                self._note_arrival()
+                self._note_end(response)
+            finally:
+                for chain in self._chains:
+                    chain.release()
+                self._on_end(self)
+
+    def view(self) -> Trace:
+        """The trace so far."""
+        trace = self.tracer.trace
+        trace.summary = self.tracer.summary()
+        if taps := self._taps:
+            for tap in taps:
+                tap.report(is_over=self._exchange.outcome is not None)
+            trace.tokens_in, trace.tokens_out = taps[0].tokens(), taps[-1].tokens()
+            trace.has_more_tokens = taps[0].is_full or taps[-1].is_full
+        return trace
+
+    async def _route(self, model: str | None) -> Route:
+        tracer, is_first = self.tracer, not self._has_arrived
+        self._note_arrival()
+        step = tracer.add(CORE, "routes" if is_first else "reroutes")
+        try:
+            route = await super()._route(model)
+        except Reject as error:
+            tracer.fault(step, error)
+            raise
+        rule = f" (route {', '.join(route.models)})" if route.models else ""
+        asked = "a request without a model" if model is None else model[:200]
+        step.note = tracer.display.line(f"{asked} to backend {describe_destinations(route)}{rule}")
+        return dataclasses.replace(route, chain=self._traced(route.chain))
+
+    def _traced(self, chain: Chain) -> TracedChain:
+        self._chains.append(TracedChain(chain, self.tracer))
+        return self._chains[-1]
+
+    @property
+    def _taps(self) -> list[Tap]:
+        return [tap for chain in self._chains for tap in chain.taps]
+
+    def _forwarder(self, intake: Intake) -> Forwarder:
+        return TracedForwarder(super()._forwarder(intake), self.tracer)
+
+    def _note_arrival(self) -> None:
+        """Once the body has been read, and before any plugin has had it."""
+        if self._has_arrived:
+            return
+        self._has_arrived = True
+        tracer, summary, line = self.tracer, self.tracer.trace.summary, self.tracer.display.line
+        if self._intake is not None and self._intake.opaque is None:
+            self.has_other_body = False
+            tracer.state = self.sent = self.sent._replace(body=jsonio.dumps(self._exchange.body))
+            assert self._first.message is not None
+            self._first.message.body = shown = tracer.display.json(self._exchange.body, indent=2)
+            with contextlib.suppress(ValueError):
+                self.is_shown_whole = json.loads(shown) == self._exchange.body
+            asked = [text for text in request_texts(self._exchange) if text.role == "user"]
+            summary.prompt = line(asked[-1].value, 200) if asked else ""
+        elif self.has_other_body:
+            self._first.note = _NOT_JSON if self._intake else "refused before its body was recorded"
+        summary.model = self._model and line(self._model, 200)
+
+    def _note_end(self, response: web.StreamResponse | None) -> None:
+        tracer, exchange = self.tracer, self._exchange
+        if tracer.trace.sections[-1].title != "Reply":
+            tracer.begin("Reply")
+        has_hung_up = exchange.outcome == "cancelled"
+        step = tracer.add("client", "hangs up" if has_hung_up else "gets")
+        body = getattr(response, "body", None)
+        content = Snapshot(Headers() if response is None else for_client(response.headers), b"")
+        if isinstance(body, bytes):
+            content = content._replace(body=body)
+        elif self._taps:
+            whole, step.note = self._taps[-1].whole()
+            content = content._replace(body=jsonio.dumps(whole) if whole else b"")
+        if exchange.outcome in ("rejected", "failed"):
+            step.verdict = "refused" if exchange.outcome == "rejected" else "failed"
+            if step.note:
+                step.note += ", which ends in an error"
+        if response is not None or content.body:
+            status = "" if response is None else f"{response.status} {response.reason}"
+            step.message = tracer.message(status, content)

@@ -53,7 +53,7 @@ class Caller(asyncio.Protocol):
         self.send(request)
         await self.done
         reply = b"".join(piece for _, piece in self.pieces)
-        if self.parser.get_status_code() != 200 or reply.count(b" word") != units:
+        if self.parser.get_status_code() != 200 or reply.count(b"word") != units:
             raise RuntimeError(f"a wrong reply: {self.parser.get_status_code()} {reply[:300]}")
 
     def data_received(self, data):

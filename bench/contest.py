@@ -51,7 +51,7 @@ class Contest(contextlib.ExitStack):
         return self
 
     def tokenweir(self, backend=None, **config):
-        """As it comes, with the default chain and the access log, unless `config` says otherwise."""
+        """With the default chain and the access log, unless `config` says otherwise."""
         path = self.folder / f"{free_port()}.yaml"
         backends = {"up": {"url": self.upstream.url, **(backend or {})}}
         path.write_text(json.dumps({"backends": backends, **config}))

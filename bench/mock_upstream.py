@@ -1,4 +1,4 @@
-"""An upstream that costs next to nothing: canned answers, chosen by a `mock:WORD` in the request."""
+"""An upstream that costs next to nothing: canned answers, chosen by `mock:WORD` in a request."""
 
 import argparse
 import asyncio

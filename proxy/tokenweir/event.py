@@ -9,6 +9,8 @@ from tokenweir.content import reports_error
 from tokenweir.payload import UNPARSED, Payload
 
 _LINE_END = re.compile(rb"\r\n|\r|\n")
+# Each frame of the Responses and Messages APIs.
+_TYPED_FRAME = re.compile(rb"event: ([\w.]+)\ndata: ([^\r\n]*)\n\n")
 # As numbers, which are much quicker to find in bytes than one-byte strings are.
 LF, CR = b"\n\r"
 _DATA_LINE: bytes = b"data: %b\n\n"
@@ -127,7 +129,12 @@ class Event(Payload):
 
     @classmethod
     def _from_frame(cls, frame: bytes) -> Self:
-        self = cls()
+        self = _new(cls)
+        self._frame = frame
+        if typed := _TYPED_FRAME.fullmatch(frame):
+            self._event, self._bytes = typed[1].decode(), typed[2]
+            self._fields_as_read = (self._event, None, [])
+            return self
         data, other = [], []
         # bytes.splitlines knows CR and LF alone, where str.splitlines would cut at U+2028.
         for line in frame.splitlines():
@@ -145,7 +152,6 @@ class Event(Payload):
                 self.comments.append(value.decode(errors="replace"))
         self._bytes = b"\n".join(data) if data else None
         self._other_lines = tuple(other)
-        self._frame = frame
         self._fields_as_read = (self.event, self.id, self.comments.copy())
         return self
 

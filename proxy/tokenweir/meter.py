@@ -1,5 +1,6 @@
 """Measure a reply as it passes: its tokens, its timing, and whether it came to a proper end."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -20,6 +21,12 @@ _BYTES_PER_TOKEN = 4
 
 class _OnlyUsage(msgspec.Struct):
     usage: Json | None = None
+
+
+_only_usage = msgspec.json.Decoder(_OnlyUsage).decode
+_USAGE = rb'("usage": ?\{[^{}]{0,300}\})'
+_USAGE_FIRST = re.compile(rb"\{[^{\[]{0,300},\s?" + _USAGE)
+_USAGE_LAST = re.compile(rb",\s?" + _USAGE + rb"[^{}\]]*\}\s*$")
 
 
 class _Delta(msgspec.Struct, gc=False, frozen=True):
@@ -98,9 +105,11 @@ class Meter:
         if reply.status >= 300 or self._endpoint in ("models", "other"):
             return
         if self._endpoint not in GENERATING:
-            # An embeddings reply holds millions of numbers, and skipping them is much quicker.
+            # An embeddings reply holds millions of numbers, and its usage is at one end.
+            data = reply._bytes or b""
+            found = _USAGE_FIRST.match(data) or _USAGE_LAST.search(data[-400:])
             try:
-                usage = msgspec.json.decode(reply._bytes or b"", type=_OnlyUsage).usage
+                usage = _only_usage(b"{%b}" % found[1] if found else data).usage
             except msgspec.DecodeError:
                 return
             self._take_input(usage or {})

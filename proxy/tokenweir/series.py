@@ -1,4 +1,4 @@
-"""Counters and histograms for the request path. With no locks, they cost a tenth of the library's."""
+"""Counters and histograms for the request path, without the library's locks and label checks."""
 
 import bisect
 import collections

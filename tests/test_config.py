@@ -132,9 +132,18 @@ def test_a_mistake_is_named_with_its_place(load, text, message):
         load(text)
 
 
-def test_a_syntax_error_does_not_quote_a_key(load):
+@pytest.mark.parametrize(
+    "text",
+    [
+        BACKEND + "    api_key: 'top-secret\nlisten: [",
+        "backends: {a: {url: 'http://127.0.0.1:1', api_key:top-secret}}",
+        "backends:\n  a:\n    api_key:top-secret",
+        BACKEND + "keys: {team:top-secret }",
+    ],
+)
+def test_a_syntax_error_does_not_quote_a_key(load, text):
     with pytest.raises(StartupError) as raised:
-        load(BACKEND + "    api_key: 'top-secret\nlisten: [")
+        load(text)
     assert "secret" not in str(raised.value)
 
 

@@ -97,6 +97,8 @@ class Setting:
         if self.is_null:
             return {}
         if not self.is_mapping:
+            if isinstance(self.node, yaml.ScalarNode) and re.match(r"\w+:[^ /]", self.node.value):
+                raise self.error("put a space after the colon", _WrongType)
             raise self._expected("keys with values")
         merged: dict[str, tuple[Setting, Setting]] = {}
         own: dict[str, tuple[Setting, Setting]] = {}
@@ -104,6 +106,10 @@ class Setting:
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._child(key_node, "").error("a key must be plain text")
             name = key_node.value
+            if _is_run_together(key_node, value_node):
+                # What follows the colon may be a secret.
+                named = self._child(key_node, f".{name.partition(':')[0]}")
+                raise named.error("put a space after the colon")
             key, value = self._child(key_node, f".{name}"), self._child(value_node, f".{name}")
             if key_node.tag == "tag:yaml.org,2002:merge":
                 for source in value.items():
@@ -296,3 +302,10 @@ def _number(text: str) -> int | float | None:
         return None
     digits = text.replace("_", "")
     return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+
+
+def _is_run_together(key: yaml.ScalarNode, value: yaml.Node) -> bool:
+    """YAML reads `{a:b}` as the key `a:b`, with no colon or value after it."""
+    after = key.end_mark
+    has_colon = after.buffer is None or after.buffer[after.pointer] == ":"
+    return ":" in key.value and not key.style and value.value == "" and not has_colon

@@ -8,6 +8,7 @@ as does every step after it. So a match of the twin that takes the last characte
 
 import functools
 import importlib
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -34,6 +35,7 @@ class Pattern:
         behind = [look[1] for op, look in steps if op in _LOOKS and look[0] < 0]
         #: How many characters before a match the pattern may look at.
         self.context: int = 1 + sum(each.getwidth()[1] for each in behind)
+        self._needed = "" if pattern.flags & re.IGNORECASE else _longest_literal(tree)
         self._skipping: re.Pattern[str] | None = None
         if not any(op in _REFERENCES for op, _ in steps) and (run := self._opening_run(tree)):
             # Where `\w+@` fails, it fails all along the word, and finding that out is quadratic.
@@ -42,6 +44,8 @@ class Pattern:
 
     def matches(self, text: str, start: int) -> Iterator[re.Match[str]]:
         """What `finditer` finds."""
+        if self._needed not in text:
+            return iter(())
         if self._skipping is None:
             return self._pattern.finditer(text, start)
         candidates = self._skipping.finditer(text, start)
@@ -125,6 +129,13 @@ def prepared(pattern: str | re.Pattern[str]) -> Pattern:
 @functools.cache
 def _parsed(source: str) -> list[Step]:
     return list(_parser.parse(f"(?s:{source})"))
+
+
+def _longest_literal(steps: Any) -> str:
+    """Text that every match holds. `in` finds it far sooner than `re` tries each position."""
+    runs = itertools.groupby(steps, key=lambda step: step[0] is _parser.LITERAL)
+    literals = ["".join(chr(code) for _, code in run) for is_literal, run in runs if is_literal]
+    return max(literals, key=len, default="")
 
 
 def _steps_in(value: Any) -> Iterator[Step]:

@@ -16,6 +16,7 @@ class Scanner:
     def __init__(self, patterns: Sequence[Pattern], replace: Replace) -> None:
         self._patterns = patterns
         self._replace = replace
+        self._context = max([pattern.context for pattern in patterns])
         #: What is held back, after as much released text as a pattern may look behind at.
         self._window = ""
         self._released = 0
@@ -44,7 +45,7 @@ class Scanner:
         searches = zip(self._patterns, self._resume, strict=True)
         held = min([pattern.undecided_from(text, start) for pattern, start in searches])
         edits = self._release(self._matches_before(held, self._resume), held)
-        spent = max(0, held - max([pattern.context for pattern in self._patterns]))
+        spent = max(0, held - self._context)
         self._window = text[spent:]
         self._released -= spent
         self._resume = [max(start, held) - spent for start in self._resume]

@@ -50,13 +50,13 @@ class Contest(contextlib.ExitStack):
         self.upstream = self.enter_context(started(sys.executable, self.mock))
         return self
 
-    def tokenweir(self, backend=None, **config):
+    def tokenweir(self, backend=None, flags=(), **config):
         """With the default chain and the access log, unless `config` says otherwise."""
         path = self.folder / f"{free_port()}.yaml"
         backends = {"up": {"url": self.upstream.url, **(backend or {})}}
         path.write_text(json.dumps({"backends": backends, **config}))
         ready_path = None if "listen" in config else "/health"
-        return started(*self.pinned, *TOKENWEIR, "serve", path, ready_path=ready_path)
+        return started(*self.pinned, *TOKENWEIR, "serve", path, *flags, ready_path=ready_path)
 
     def start(self, name):
         url, program = self.upstream.url, (*self.pinned, TOOLS / name / "bin" / name)

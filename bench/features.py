@@ -57,6 +57,7 @@ def settings(contest):
     yield "set_params", {"plugins": ["defaults", SET_PARAMS]}, None
     yield "redact, three patterns", {"plugins": ["defaults", REDACT]}, None
     yield "cache, all hits", {"plugins": ["defaults", {"cache": {"when": "always"}}]}, None
+    yield "the inspector", {"flags": ["--inspect"]}, None
     yield "two replicas, by prefix", {"backend": two_replicas(contest)}, None
     yield "a key with all limits", KEYS, None
     yield "the same, two workers", KEYS | {"workers": 2}, None

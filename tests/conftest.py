@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from harness import SMALL_MODEL, Upstream, client_for
 from tokenweir.backends.connection import Connection
-from tokenweir.config import load_config
+from tokenweir.config_file import load_config
 from tokenweir.server import running
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

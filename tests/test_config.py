@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tokenweir.config import load_config
+from tokenweir.config_file import load_config
 from tokenweir.errors import StartupError
 from tokenweir.loader import DEFAULTS
 

@@ -11,7 +11,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness import DONE, USAGE, chunk, completion, text
-from tokenweir.config import Timeouts, load_config
+from tokenweir.config import Timeouts
+from tokenweir.config_file import load_config
 
 DEPLOY = Path(__file__).parent.parent / "deploy"
 KUBERNETES = DEPLOY / "kubernetes"

@@ -14,6 +14,7 @@ import yaml
 import tokenweir
 from tokenweir import config, hooks, loader, testing
 from tokenweir.backends.mock_options import MockOptions
+from tokenweir.config_file import FileKeys, RouteKeys, load_config
 from tokenweir.engine.options import EngineOptions
 from tokenweir.keys import Key
 from tokenweir.metrics import PREFIX, Metrics
@@ -84,7 +85,7 @@ def test_each_built_in_is_documented(name):
 
 
 def test_each_key_and_series_is_documented():
-    kinds = (config._FileKeys, config._RouteKeys, config.UpstreamOptions, config.Timeouts)
+    kinds = (FileKeys, RouteKeys, config.UpstreamOptions, config.Timeouts)
     keys = [key for kind in (*kinds, config.Listen, Key) for key in options_of(kind)]
     series = re.findall(rf"# TYPE {PREFIX}(\w+)", Metrics().render().decode())
     series = [name for name in series if not name.endswith("_created")]
@@ -104,7 +105,7 @@ def test_each_config_sample_loads(sample, tmp_path, monkeypatch):
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     (tmp_path / "sample.yaml").write_text(sample)
     upstream = None if "backends" in yaml.safe_load(sample) else "localhost:1"
-    assert config.load_config(tmp_path / "sample.yaml", upstream=upstream).backends
+    assert load_config(tmp_path / "sample.yaml", upstream=upstream).backends
 
 
 def test_the_sample_tests_pass():

@@ -31,7 +31,7 @@ from harness import (
     text,
 )
 from servers import TOKENWEIR, started
-from tokenweir.config import load_config
+from tokenweir.config_file import load_config
 from tokenweir.explain.saved_request import parse_request
 from tokenweir.inspector import recorder
 from tokenweir.inspector.site import inspecting

@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from harness import CHAT, DONE, FINISH, REQUEST, USAGE, completion, eventually, text
-from tokenweir.config import config_from
+from tokenweir.config_file import config_from
 from tokenweir.errors import StartupError
 from tokenweir.report import describe_config
 
@@ -204,7 +204,7 @@ async def test_no_secret_is_shown(keyed, upstream, caplog, capfd):
         ("keys: {a: $TEAM_A_KEY}", "is not filled in"),
         ("keys: {a: {key: '${TEAM_A_KEY:?}'}}", "is not filled in"),
         ("keys: {a: os.environ/TEAM_A_KEY}", "is not filled in"),
-        ("keys: {a: {key:sk-oops}}", "keys.a: needs `key: SECRET`"),
+        ("keys: {a: {key:sk-oops}}", "keys.a.key: put a space after the colon"),
         ("keys: {a: {sk-oops}}", "keys.a: needs `key: SECRET`"),
         ("keys:\n  # a: sk-oops", "keys: lists no key"),
         ("keys: {}", "keys: lists no key"),

@@ -29,7 +29,7 @@ from harness import (
     frame,
     text,
 )
-from tokenweir.config import config_from
+from tokenweir.config_file import config_from
 from tokenweir.errors import StartupError
 from tokenweir.server import running
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from servers import TOKENWEIR
-from tokenweir.config import config_from
+from tokenweir.config_file import config_from
 from tokenweir.config_schema import config_schema
 from tokenweir.errors import StartupError
 

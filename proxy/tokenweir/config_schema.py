@@ -19,6 +19,7 @@ import yaml
 from tokenweir import config, settings
 from tokenweir.backends.mock_options import MockOptions
 from tokenweir.chain import describe
+from tokenweir.config_file import FileKeys, RouteKeys
 from tokenweir.engine.options import EngineOptions
 from tokenweir.keys import Key
 from tokenweir.loader import installed, plugin_in
@@ -33,7 +34,7 @@ _DOCUMENTED_FIELD = re.compile(r"((?:^ *#: .*\n)+) *(\w+):", re.MULTILINE)
 
 def config_schema() -> Schema:
     builder = _Builder()
-    root = builder.options(config._FileKeys)
+    root = builder.options(FileKeys)
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "tokenweir config",
@@ -48,14 +49,14 @@ class _Builder:
         self._names: dict[object, str] = {}
         #: For the keys that config.py takes as a plain `Setting` and reads in a second step.
         self._by_key: dict[tuple[object, str], Callable[[], Schema]] = {
-            (config._FileKeys, "backends"): self._backends,
-            (config._FileKeys, "routes"): lambda: _list_of(self._named(config._RouteKeys)),
-            (config._FileKeys, "plugins"): self._plugins,
-            (config._FileKeys, "keys"): lambda: self.of(dict[str, Key | list[str]]),
-            (config._RouteKeys, "backend"): lambda: _TEXT,
-            (config._RouteKeys, "fallback"): lambda: self.of(list[str | config.Destination]),
-            (config._RouteKeys, "without"): lambda: self.of(list[str]),
-            (config._RouteKeys, "plugins"): self._plugins,
+            (FileKeys, "backends"): self._backends,
+            (FileKeys, "routes"): lambda: _list_of(self._named(RouteKeys)),
+            (FileKeys, "plugins"): self._plugins,
+            (FileKeys, "keys"): lambda: self.of(dict[str, Key | list[str]]),
+            (RouteKeys, "backend"): lambda: _TEXT,
+            (RouteKeys, "fallback"): lambda: self.of(list[str | config.Destination]),
+            (RouteKeys, "without"): lambda: self.of(list[str]),
+            (RouteKeys, "plugins"): self._plugins,
         }
 
     def of(self, wanted: Any) -> Schema:

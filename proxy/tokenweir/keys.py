@@ -67,7 +67,7 @@ class Keys:
             raise setting.error("lists no key; to serve without keys, leave `keys:` out")
         for name, (place, value) in setting.members().items() if setting else ():
             if value.is_mapping and "key" not in value.members():
-                raise place.error("needs `key: SECRET`, with a space after the colon")
+                raise place.error("needs `key: SECRET`")
             try:
                 key = value.build(Key) if value.is_mapping else Key(value.read(list[str]))
             except ValueError as error:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from tokenweir import loader, plugin_code
-from tokenweir.config import Config, config_from, read_source
+from tokenweir.config import Config
+from tokenweir.config_file import config_from, read_source
 from tokenweir.errors import StartupError
 
 

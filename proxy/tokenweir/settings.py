@@ -277,7 +277,7 @@ def type_in_words(wanted: Any) -> str:
         return " or ".join(dict.fromkeys(map(type_in_words, members)))
     if kind in COLLECTIONS:
         return "a list"
-    if kind in MAPPINGS or dataclasses.is_dataclass(kind):
+    if kind in MAPPINGS or (dataclasses.is_dataclass(kind) and kind is not Setting):
         return "keys with values"
     return {**_WORDS, str: "text", Path: "a path", re.Pattern: "a pattern"}.get(kind, "a value")
 
@@ -306,6 +306,6 @@ def _number(text: str) -> int | float | None:
 
 def _is_run_together(key: yaml.ScalarNode, value: yaml.Node) -> bool:
     """YAML reads `{a:b}` as the key `a:b`, with no colon or value after it."""
-    after = key.end_mark
+    after: Any = key.end_mark
     has_colon = after.buffer is None or after.buffer[after.pointer] == ":"
     return ":" in key.value and not key.style and value.value == "" and not has_colon

@@ -8,7 +8,7 @@ import yaml
 
 from browser import chromium
 from harness import CHAT, DONE, FINISH, REQUEST, client_for, eventually, text
-from tokenweir.config import config_from
+from tokenweir.config_file import config_from
 from tokenweir.inspector.site import inspecting
 from tokenweir.server import running
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tokenweir.config import load_config
+from tokenweir.config_file import load_config
 from tokenweir.report import describe_config
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from tokenweir.config import load_config
+from tokenweir.config_file import load_config
 from tokenweir.errors import StartupError
 from tokenweir.explain.rehearsal import STAND_IN, rehearse
 from tokenweir.explain.saved_request import SavedRequest, guess_path, parse_request

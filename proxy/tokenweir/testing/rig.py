@@ -15,7 +15,8 @@ from aiohttp import web
 from tokenweir.backends.answer import Answer
 from tokenweir.backends.mock import MockReplica
 from tokenweir.chain import Chain, Plugin
-from tokenweir.config import Config, config_from
+from tokenweir.config import Config
+from tokenweir.config_file import config_from
 from tokenweir.endpoints import Endpoint
 from tokenweir.exchange import Exchange
 from tokenweir.loader import DEFAULTS, plugin_in

@@ -48,9 +48,9 @@ class FilterFields:
         """The operator's go first, so that a request cannot win back what they remove."""
         endpoint = exchange.endpoint
         filters = []
-        if paths := _for_exchange(self.keep, exchange):
+        if self.keep and (paths := _for_exchange(self.keep, exchange)):
             filters.append(_Filter("keep", paths, endpoint))
-        if paths := _for_exchange(self.drop, exchange):
+        if self.drop and (paths := _for_exchange(self.drop, exchange)):
             filters.append(_Filter("drop", paths, endpoint))
         if paths := self._requested(exchange):
             filters.append(_Filter("flat" if endpoint in _NATIVE else "keep", paths, endpoint))

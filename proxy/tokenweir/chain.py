@@ -6,7 +6,7 @@ import logging
 import traceback
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import CoroutineType, FrameType
 from typing import Any, NamedTuple
 
 import pluggy
@@ -67,6 +67,8 @@ class Chain:
         for plugin, call in self.steps[hook]:
             try:
                 result = call(exchange)
+                if type(result) is CoroutineType:
+                    result = await result
                 if result is not None and (reply := await _reply_from(result)) is not None:
                     return reply
             except Exception as error:

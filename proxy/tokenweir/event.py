@@ -20,9 +20,11 @@ _new = object.__new__
 class Event(Payload):
     """An event of a stream. One that no plugin changed is sent on byte for byte."""
 
+    # Every token reads these, and a slot is much quicker to read than a default on the class.
+    __slots__ = ("_bytes", "_continues", "_is_one_line", "_lent")
     #: True while it is a lone `data: ` line, as it was read. That needs no `_frame`.
-    _is_one_line = False
-    _continues: int | None = None
+    _is_one_line: bool
+    _continues: int | None
     _event: str | None = None
     _id: str | None = None
     _comments: list[str] | None = None
@@ -39,6 +41,8 @@ class Event(Payload):
         id: str | None = None,
         comments: Iterable[str] = (),
     ) -> None:
+        self._bytes = self._continues = None
+        self._is_one_line = self._lent = False
         if json is not None:
             self._bytes = jsonio.dumps(json)
             self.json = json
@@ -123,14 +127,15 @@ class Event(Payload):
                 events += [cls._from_frame(lines + b"\n\n") for lines in frames]
                 continue
             events.append(self := _new(cls))
-            self._bytes = data
-            self._is_one_line = True
+            self._bytes, self._continues = data, None
+            self._is_one_line, self._lent = True, False
         return events
 
     @classmethod
     def _from_frame(cls, frame: bytes) -> Self:
         self = _new(cls)
-        self._frame = frame
+        self._frame, self._continues = frame, None
+        self._is_one_line = self._lent = False
         if typed := _TYPED_FRAME.fullmatch(frame):
             self._event, self._bytes = typed[1].decode(), typed[2]
             self._fields_as_read = (self._event, None, [])

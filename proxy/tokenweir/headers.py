@@ -26,7 +26,7 @@ _NOT_FOR_BACKENDS = _FRAMING | {"host", "expect", "accept-encoding"}
 CREDENTIALS = tuple(
     map(istr, ("Authorization", "api-key", "x-api-key", "x-goog-api-key", "Cookie"))
 )
-_CONTENT_TYPE = istr("Content-Type")
+_CONTENT_TYPE, _CONNECTION = istr("Content-Type"), istr("Connection")
 _DIGESTS = tuple(map(istr, ("Content-Digest", "Repr-Digest", "Digest", "Content-MD5")))
 
 
@@ -99,9 +99,10 @@ def _media_type(content_type: str) -> str:
 
 def _without(headers: Headers | CIMultiDictProxy[str], names: frozenset[str]) -> Headers:
     kept = headers.copy()
+    if _CONNECTION in kept:
+        for listed in ",".join(kept.getall(_CONNECTION)).split(","):
+            kept.popall(listed.strip(), None)
     for name in headers:
-        if (folded := name.lower()) in names:
-            for value in kept.popall(name, ()):
-                for listed in value.split(",") if folded == "connection" else ():
-                    kept.popall(listed.strip(), None)
+        if name.lower() in names:
+            kept.popall(name, None)
     return kept

@@ -137,9 +137,8 @@ class Meter:
             return False
         (choice,) = chunk.choices
         delta = choice.delta
-        is_output = delta.content or delta.reasoning_content or delta.reasoning or choice.text
         if (
-            not is_output
+            not (delta.content or delta.reasoning_content or delta.reasoning or choice.text)
             or choice.finish_reason
             or chunk.error
             or choice.index not in self._flowing
@@ -148,10 +147,16 @@ class Meter:
         self._last_choice = event._continues = choice.index
         stats = self._stats
         stats.estimated = True
-        stats.output_tokens += 1
+        stats.output_tokens = total = stats.output_tokens + 1
         if chunk.usage or chunk.timings:
             counts = {"timings": chunk.timings} if chunk.timings else {}
             self._take_running_counts({"choices": [], "usage": chunk.usage, **counts}, True)
+        elif now is self._last_output_at and (gaps := self.gaps):
+            # It came in the same read as the last, so its gap is zero.
+            gaps.counts[0] += 1
+            self._timed_tokens = total
+            stats.itl = gaps.total / (total - self._first_chunk_tokens or 1)
+            return True
         self._time_output(now)
         return True
 
@@ -196,10 +201,7 @@ class Meter:
             self._first_chunk_tokens = total
             self.gaps = Buckets(TOKEN_GAPS)
         elif total > self._timed_tokens:
-            if now is self._last_output_at:
-                gaps.counts[0] += total - self._timed_tokens
-            else:
-                gaps.add(now - self._last_output_at, total - self._timed_tokens)
+            gaps.add(now - self._last_output_at, total - self._timed_tokens)
             if total > self._first_chunk_tokens:
                 stats.itl = gaps.total / (total - self._first_chunk_tokens)
         self._last_output_at = now

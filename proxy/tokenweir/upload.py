@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import AsyncIterator, Callable
 from typing import Self
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
 from tokenweir import codings
@@ -27,7 +27,7 @@ _SPOOL_IN_BODIES = 16
 
 class BodyReader:
     def __init__(self, request: web.BaseRequest, config: Config, is_held: bool) -> None:
-        encoding = request.headers.get("Content-Encoding", "")
+        encoding = request.headers.get(hdrs.CONTENT_ENCODING, "")
         try:
             self._read = codings.unpacking(encoding, request.content.readany)
         except KeyError:
@@ -43,7 +43,7 @@ class BodyReader:
         self._is_limited = is_held or bool(encoding)
         if self._is_limited and (request.content_length or 0) > self.max_body:
             raise self._too_large()
-        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     async def read(self, deadline: float | None = None) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import cast
 
 import httptools
+from aiohttp import hdrs
 
 from tokenweir import headers
 from tokenweir.backends.answer import BROKE_OFF, WAIT_FOR_END, Answer, fell_silent
@@ -147,7 +148,9 @@ class Wire(asyncio.Protocol):
         return self._wake()
 
     def eof_received(self) -> None:
-        if self.status and not ("Content-Length" in self.head or "Transfer-Encoding" in self.head):
+        if self.status and not (
+            hdrs.CONTENT_LENGTH in self.head or hdrs.TRANSFER_ENCODING in self.head
+        ):
             self.is_complete = True
         self._lose()
 
@@ -170,7 +173,7 @@ class Wire(asyncio.Protocol):
         if (status := self._parser.get_status_code()) >= 200:
             self.status, self.head = status, Headers(fields)
             self._may_keep = self._parser.should_keep_alive()
-            if promise := self.head.get("Keep-Alive"):
+            if promise := self.head.get(hdrs.KEEP_ALIVE):
                 self._keep_for = seconds_to_keep(promise)
 
     def on_message_complete(self) -> None:
@@ -181,8 +184,8 @@ class WireAnswer(Answer):
     def __init__(self, wire: Wire, idle: float) -> None:
         head = wire.head
         self.status = wire.status
-        self.length = int(head["Content-Length"]) if "Content-Length" in head else None
-        self.end_is_marked = self.length is not None or "Transfer-Encoding" in head
+        self.length = int(head[hdrs.CONTENT_LENGTH]) if hdrs.CONTENT_LENGTH in head else None
+        self.end_is_marked = self.length is not None or hdrs.TRANSFER_ENCODING in head
         self.headers = headers.for_client(head)
         self._wire = wire
         self._idle = idle

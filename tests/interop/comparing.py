@@ -26,5 +26,7 @@ def trimmed(chunks):
     delta = opener.get("choices", [{}])[0].get("delta", {})
     if "role" not in delta or delta.get("content"):
         return chunks
+    if first["choices"][0].get("logprobs"):
+        return chunks  # openai-python would count those of a first chunk twice.
     first["choices"][0]["delta"]["role"] = delta["role"]
     return [first, *rest]

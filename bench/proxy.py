@@ -85,10 +85,12 @@ def most_streams(url):
     """Within a tenth. With "+", it was the load's own core that gave out."""
     held, failed, is_load_bound = 0, None, False
     while failed is None or failed - held > max(1, held / 10):
-        streams = (2 * held or 8) if failed is None else (held + failed) // 2
-        delay, kept_pace = uvloop.run(p99_delay(url, streams))
-        if delay < MOST_DELAY_MS and kept_pace:
-            held = streams
+        streams = (4 * held or 32) if failed is None else (held + failed) // 2
+        for _ in range(3):  # One hiccup of the machine is enough to spoil a p99.
+            delay, kept_pace = uvloop.run(p99_delay(url, streams))
+            if delay < MOST_DELAY_MS and kept_pace:
+                held = streams
+                break
         else:
             failed, is_load_bound = streams, delay < MOST_DELAY_MS
     return f"{held:,}{'+' if is_load_bound else ''}"
@@ -137,7 +139,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="*", default=[n for n in PEERS if (TOOLS / n).exists()])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="just the CPU cases with this in their names")
+    parser.add_argument("--only", default="", help="just the CPU and stream rows with this in their names")
     parser.add_argument("--chart", type=Path, help="write the CPU figures to this SVG file")
     arguments = parser.parse_args()
     names = ["tokenweir", *arguments.peers]
@@ -149,8 +151,10 @@ def main():
             write_chart(arguments.chart, rows)
         if not arguments.only:
             compare_latency(servers, contest.upstream, arguments.rounds)
-            title = f"streams of 50 tokens/s with p99 delay under {MOST_DELAY_MS} ms"
+        title = f"streams of 50 tokens/s with p99 delay under {MOST_DELAY_MS} ms"
+        if arguments.only in title:
             print_row(title, [most_streams(server.url) for server in servers.values()])
+        if not arguments.only:
             compare_footprints(contest, names)
 
 

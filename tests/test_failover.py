@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import gc
 import socket
 
 import pytest
@@ -435,3 +436,26 @@ async def test_a_request_follows_a_name_away_from_an_address_that_hangs(
     upstream.handler, addresses[0] = only_the_new_answers, "127.0.0.2"
     await eventually(call.done)
     assert call.result().json == completion()
+
+
+@pytest.mark.parametrize("script", [[CUT], [ROLE, text("a"), CUT]])
+async def test_a_failed_request_is_freed_without_the_garbage_collector(
+    replicated, three, plugin, script
+):
+    watcher = plugin("""
+        import weakref
+
+        @hookimpl
+        def on_request(exchange):
+            exchange.state["held"] = held = set()
+            weakref.finalize(held, seen.append, "freed")
+    """)
+    client = await replicated([str(watcher)])
+    for replica in three:
+        replica.streams(*script)
+    gc.disable()
+    try:
+        assert b"error" in (await client.stream()).body
+        await eventually(lambda: watcher.seen)
+    finally:
+        gc.enable()

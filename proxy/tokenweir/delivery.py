@@ -196,6 +196,7 @@ class Delivery:
 
     def _end_in(self, error: Reject) -> None:
         self.ending = ("failed" if isinstance(error, Failure) else "rejected", error.status)
+        error._forget_origin()
         if isinstance(error, StreamCut):
             log.warning("Request %s: %s", self._exchange.id, error.message)
         elif not isinstance(error, Failure):

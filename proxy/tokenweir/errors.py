@@ -40,6 +40,10 @@ class Reject(Exception):
             }
         }
 
+    def _forget_origin(self) -> None:
+        """Its frames refer back to it, and that cycle would keep the whole request in memory."""
+        self.__traceback__ = self.__context__ = self.__cause__ = None
+
 
 class Failure(Reject):
     """Something broke. It reaches the client as a refusal does, and counts as `failed`."""

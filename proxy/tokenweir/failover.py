@@ -106,6 +106,9 @@ class Failover:
             self._replica.standing.note_success()
         self._turn_to(None)
         self._leave_place()
+        for setback in self._setbacks:
+            if isinstance(setback.outcome, Reject):
+                setback.outcome._forget_origin()
 
     def _turn_to(self, replica: Replica | None) -> None:
         if self._replica is not None and self._replica.standing.on_hang:

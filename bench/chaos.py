@@ -28,6 +28,9 @@ from servers import TOKENWEIR, free_port, started
 
 KEY = {"Authorization": "Bearer chaos"}
 HARMLESS = ("complete", "hung up", "cut, with an error event")
+# One replica survives each round of killing, so only a request that spans two can lose all three.
+BETWEEN_KILLS = 10
+OUT_OF_RETRIES = "502, having lost every replica over two rounds of killing"
 
 
 async def one_request(session, url, number, chance):
@@ -35,7 +38,7 @@ async def one_request(session, url, number, chance):
     token, count, streamed = f"<{number}>", chance.randrange(10, 60), chance.random() < 0.95
     body = {"messages": [{"role": "user", "content": token}], "user": token}
     body |= {"max_tokens": count, "stream": streamed}
-    data = b""
+    data, began = b"", time.monotonic()
     try:
         async with asyncio.timeout(chance.uniform(0, 2) if chance.random() < 0.1 else None):
             async with session.post(f"{url}/v1/chat/completions", json=body) as response:
@@ -48,6 +51,8 @@ async def one_request(session, url, number, chance):
     tokens = re.findall(r"<\d+>", data.decode())
     if set(tokens) - {token} or len(tokens) > count:
         return "got tokens that were not its own"
+    if response.status == 502 and time.monotonic() - began > BETWEEN_KILLS:
+        return OUT_OF_RETRIES
     if not tokens:
         return f"failed having received nothing, with status {response.status}"
     if len(tokens) == count and (data.endswith(b"data: [DONE]\n\n") or not streamed):
@@ -84,7 +89,7 @@ async def keep_killing(replicas, events):
     """One or two at a time, so that there is always one left."""
     chance = random.Random(0)
     while True:
-        await asyncio.sleep(10)
+        await asyncio.sleep(BETWEEN_KILLS)
         victims = chance.sample(replicas.ports, chance.choice([1, 1, 2]))
         for port in victims:
             replicas.kill(port)
@@ -154,7 +159,8 @@ def judge(server, outcomes, events, samples, in_flight, idle_descriptors):
         f"Descriptors before and after: {idle_descriptors}, {left_open}; in flight: {in_flight:g}"
     )
     promises = {
-        "each request ended properly": set(outcomes) <= set(HARMLESS),
+        "each request ended properly": set(outcomes) <= {*HARMLESS, OUT_OF_RETRIES},
+        "running out of retries was rare": outcomes[OUT_OF_RETRIES] < outcomes.total() / 1000,
         "there was chaos": all(events.values()) and all(outcomes[each] for each in HARMLESS),
         "nothing is in flight": in_flight == 0,
         "memory is flat after the first fifth": memory[-1] < 1.1 * memory[1],

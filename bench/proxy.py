@@ -139,7 +139,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="*", default=[n for n in PEERS if (TOOLS / n).exists()])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="just the CPU and stream rows with this in their names")
+    parser.add_argument(
+        "--only", default="", help="just the CPU and stream rows with this in their names"
+    )
     parser.add_argument("--chart", type=Path, help="write the CPU figures to this SVG file")
     arguments = parser.parse_args()
     names = ["tokenweir", *arguments.peers]

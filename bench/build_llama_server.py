@@ -23,7 +23,7 @@ def main():
         run(*INSTALLER["PIP"], "download", *source_only, INSTALLER["pinned_requirement"]())
         run("tar", "-xf", next(Path(folder).glob("*.tar.gz")), "--strip-components=1", "-C", folder)
         flags += [f"-D{name}=OFF" for name in LEFT_OUT]
-        flags.append("-DCMAKE_BUILD_TYPE=Release")
+        flags += ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_CXX_FLAGS=-w"]
         run("cmake", "-S", f"{folder}/vendor/llama.cpp", "-B", f"{folder}/build", *flags)
         run("cmake", "--build", f"{folder}/build", "-j", os.cpu_count(), "-t", "llama-server")
         Path(sys.argv[1], "bin").mkdir(parents=True, exist_ok=True)

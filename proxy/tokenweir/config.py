@@ -13,6 +13,7 @@ from tokenweir.backends.queueing import Queueing
 from tokenweir.chain import Chain, Plugin
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import StartupError
+from tokenweir.headers import NOT_FOR_BACKENDS
 from tokenweir.keys import Keys
 
 Balance = Literal["least_busy", "round_robin", "prefix"]
@@ -65,6 +66,8 @@ class Timeouts:
     first_byte: float = 3600
     idle: float = 600
     keepalive: float = 15
+    send: float = 60
+    hook: float = 600
     shutdown: float = 30
 
     def __post_init__(self) -> None:
@@ -77,6 +80,8 @@ class Timeouts:
 class UpstreamOptions(Queueing):
     url: list[str] = field(repr=False)
     api_key: str | None = field(default=None, repr=False)
+    #: Sent with every request, in place of the client's headers of the same names.
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
     dialect: Dialect = "auto"
     models: list[str] = field(default_factory=list)
     ca_file: Path | None = None
@@ -117,7 +122,18 @@ class UpstreamOptions(Queueing):
             self.api_key = self.api_key.strip()
             if not re.fullmatch(r"[ -~]+", self.api_key):
                 raise ValueError("api_key: is empty, or holds characters that a header cannot")
-        self.holds_key = bool(self.api_key or any(a.basic_auth or a.query for a in self.addresses))
+        self.headers = {name: value.strip() for name, value in self.headers.items()}
+        for name, value in self.headers.items():
+            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+                raise ValueError("headers: write each as `Name: value`, with no space in the name")
+            if name.lower() in NOT_FOR_BACKENDS:
+                raise ValueError(f"headers: the proxy sets {name} itself")
+            if not re.fullmatch(r"[ -~]*", value):
+                raise ValueError(f"headers: {name} holds characters that a header cannot")
+        # Any header may be a credential, whatever it is called.
+        self.holds_key = bool(
+            self.api_key or self.headers or any(a.basic_auth or a.query for a in self.addresses)
+        )
 
 
 BackendOptions = UpstreamOptions | EngineOptions | MockOptions
@@ -147,9 +163,12 @@ class Config:
     passthrough: list[str]
     timeouts: Timeouts
     max_body: int
+    max_reply: int
+    body_memory: int
     max_loaded_models: int | None
     keys: Keys
     cors: list[str]
+    allowed_hosts: list[str]
     workers: int
     access_log: AccessLogFormat
     redis: str | None = field(repr=False)

@@ -45,16 +45,22 @@ class FileKeys:
     passthrough: list[str] = field(default_factory=list)
     timeouts: Timeouts = field(default_factory=Timeouts)
     max_body_mib: float = 64
+    max_reply_mib: float = 256
+    #: For all the bodies that one worker holds.
+    body_memory_mib: float = 1024
     max_loaded_models: int | None = None
     keys: Setting | None = None
     cors: list[str] = field(default_factory=list)
+    #: Host names that clients may use for a listener without keys, besides its own.
+    allowed_hosts: list[str] = field(default_factory=list)
     workers: int = 1
     access_log: AccessLogFormat = "text"
     redis: str | None = None
 
     def __post_init__(self) -> None:
-        if self.max_body_mib <= 0:
-            raise ValueError("max_body_mib: must be more than 0")
+        for name in ("max_body_mib", "max_reply_mib", "body_memory_mib"):
+            if getattr(self, name) <= 0:
+                raise ValueError(f"{name}: must be more than 0")
         if self.max_loaded_models is not None and self.max_loaded_models < 1:
             raise ValueError("max_loaded_models: must be at least 1")
         if self.workers < 1 or (self.workers > 1 and os.name != "posix"):
@@ -140,9 +146,12 @@ def _config(root: Setting, upstream: str | None, model: str | None) -> Config:
         keys.passthrough,
         keys.timeouts,
         max_body=int(keys.max_body_mib * 2**20),
+        max_reply=int(keys.max_reply_mib * 2**20),
+        body_memory=int(keys.body_memory_mib * 2**20),
         max_loaded_models=keys.max_loaded_models,
         keys=Keys(root.members()["keys"][1] if "keys" in root.members() else None),
         cors=keys.cors,
+        allowed_hosts=keys.allowed_hosts,
         workers=keys.workers,
         access_log=keys.access_log,
         redis=keys.redis,

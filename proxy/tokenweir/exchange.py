@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 from multidict import CIMultiDict
 
 from tokenweir.endpoints import OUTPUT_LIMIT_FIELDS, Endpoint
+from tokenweir.repeatable import has_side_effects
 
 Outcome = Literal["ok", "answered", "rejected", "failed", "cancelled"]
 
@@ -86,6 +87,13 @@ class Exchange:
     #: The URL's query as it was sent, without the "?". Changing it has no effect.
     query: str = field(default="", repr=False)
     _rerouted_to: str | None = field(default=None, repr=False)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a second run of the request, as it is now, would change nothing at a server."""
+        if self.endpoint in ("models", "other"):
+            return self.method in ("GET", "HEAD")
+        return not has_side_effects(self.body)
 
     @property
     def max_output_tokens(self) -> int | None:

@@ -251,17 +251,8 @@ class Failover:
         return None
 
     def _is_repeatable(self) -> bool:
-        """Whether a server that did some of the work can have changed nothing by it."""
-        exchange, body = self._exchange, self._exchange.body
-        if isinstance(self.forwarder.intake.opaque, Upload):
-            return False
-        if exchange.endpoint in ("models", "other"):
-            return exchange.method in ("GET", "HEAD")
-        tools = body["tools"] if isinstance(body.get("tools"), list) else []
-        kinds = [tool.get("type") for tool in tools if isinstance(tool, dict)]
-        server_runs_tools = any(kind not in (None, "function", "custom") for kind in kinds)
-        keeps_state = any(map(body.get, ("background", "conversation", "mcp_servers")))
-        return not (server_runs_tools or keeps_state)
+        is_in_memory = not isinstance(self.forwarder.intake.opaque, Upload)
+        return is_in_memory and self._exchange.is_repeatable
 
     def _restore_request(self) -> None:
         """Take back what `on_forward` did for the last attempt."""

@@ -22,7 +22,7 @@ _HOP_BY_HOP = frozenset(
 )
 # Bodies are unpacked on the way in and may change size, so these are set anew for each hop.
 _FRAMING = _HOP_BY_HOP | {"content-length", "content-encoding"}
-_NOT_FOR_BACKENDS = _FRAMING | {"host", "expect", "accept-encoding"}
+NOT_FOR_BACKENDS = _FRAMING | {"host", "expect", "accept-encoding"}
 CREDENTIALS = tuple(
     map(istr, ("Authorization", "api-key", "x-api-key", "x-goog-api-key", "Cookie"))
 )
@@ -34,7 +34,7 @@ MAX_LINE = 64 * 1024
 
 
 def for_backend(headers: Headers) -> Headers:
-    return sendable(_without(headers, _NOT_FOR_BACKENDS))
+    return sendable(_without(headers, NOT_FOR_BACKENDS))
 
 
 def without_handshake(headers: Headers) -> Headers:

@@ -24,7 +24,13 @@ _NOTICE_DEATH = 0.1
 
 class Engine(Replica):
     def __init__(
-        self, name: str, options: EngineOptions, config: Config, hub: Hub, kept: Lease
+        self,
+        name: str,
+        options: EngineOptions,
+        config: Config,
+        hub: Hub,
+        kept: Lease,
+        has_fallback: bool,
     ) -> None:
         """`kept` is from `hub.keep_engine`."""
         self._identity, socket_path = kept.value
@@ -34,6 +40,7 @@ class Engine(Replica):
         self._options = options
         self._hub = hub
         self._kept = kept
+        self._has_fallback = has_fallback
         self._patience = config.timeouts.first_byte
         self._created = int(time.time())
 

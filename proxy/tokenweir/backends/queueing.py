@@ -9,6 +9,8 @@ class Queueing:
     max_concurrent: int | None = None
     #: The most that wait for a place.
     max_queue: int | None = None
+    #: Let client keys share the prefix cache, which shows each what the others have sent.
+    shared_cache: bool = False
 
     def __post_init__(self) -> None:
         if self.max_concurrent is not None and self.max_concurrent < 1:

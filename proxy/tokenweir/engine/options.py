@@ -17,6 +17,8 @@ ENDPOINTS = {
     "/v1/completions": "completions",
     "/v1/embeddings": "embeddings",
 }
+#: The proxy names each request's client in this header, so that clients can take turns.
+CLIENT_HEADER = "X-Tokenweir-Client"
 # llama.cpp has 256 sequence ids, and cached prefixes need some too.
 _MOST_SLOTS = 120
 _LEAST = {"gpu_layers": -1, "context": 16, "cache_tokens": 16, "slots": 1, "threads": 1}

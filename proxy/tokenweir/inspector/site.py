@@ -24,10 +24,11 @@ from aiohttp import web
 from yarl import URL
 
 from tokenweir import listener
+from tokenweir.client_connection import http_server
 from tokenweir.config import Listen
 from tokenweir.errors import StartupError
 from tokenweir.inspector.recorder import Recorder, as_json
-from tokenweir.server import Server, http_server
+from tokenweir.server import Server
 from tokenweir.tracing.inject import Injection, parse_headers, use_key
 
 _HOST = "127.0.0.1"

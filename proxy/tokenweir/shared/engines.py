@@ -24,7 +24,12 @@ class EngineState(NamedTuple):
 def identity_of(options: EngineOptions) -> str:
     """What the running process depends on. While this stays the same, a reload keeps it."""
     fixed = dataclasses.replace(
-        options, preload=None, idle_unload=None, max_concurrent=None, max_queue=None
+        options,
+        preload=None,
+        idle_unload=None,
+        max_concurrent=None,
+        max_queue=None,
+        shared_cache=False,
     )
     files = [Path(each) for each in (options.model, options.chat_template) if each]
     return repr((fixed, [file.stat().st_mtime_ns for file in files if file.exists()]))

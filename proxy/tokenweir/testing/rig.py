@@ -15,13 +15,13 @@ from aiohttp import web
 from tokenweir.backends.answer import Answer
 from tokenweir.backends.mock import MockReplica
 from tokenweir.chain import Chain, Plugin
+from tokenweir.client_connection import http_server
 from tokenweir.config import Config
 from tokenweir.config_file import config_from
 from tokenweir.endpoints import Endpoint
 from tokenweir.exchange import Exchange
 from tokenweir.loader import DEFAULTS, plugin_in
 from tokenweir.proxy import Proxy
-from tokenweir.server import http_server
 from tokenweir.testing import builders
 from tokenweir.testing.result import Result
 from tokenweir.testing.script import Script, play

@@ -5,10 +5,10 @@ from typing import Any
 from urllib.parse import quote
 
 from tokenweir import headers
+from tokenweir.client_connection import http_server
 from tokenweir.config import Config
 from tokenweir.errors import suggest
 from tokenweir.proxy import Proxy
-from tokenweir.server import http_server
 from tokenweir.testing.wire import Wire
 
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)

@@ -1,11 +1,18 @@
 """What servers put on the wire, byte by byte, through both HTTP clients."""
 
 import asyncio
+import logging
 import re
 
 import pytest
+from aiohttp import web
+from yarl import URL
 
 from harness import CHAT, DONE, FINISH, REQUEST, eventually, text
+from tokenweir.backends.connection import Connection
+from tokenweir.config_file import load_config
+from tokenweir.errors import Failure
+from tokenweir.headers import Headers
 
 pytestmark = pytest.mark.usefixtures("each_client")
 OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n"
@@ -112,3 +119,52 @@ async def test_a_slow_client_is_not_taken_for_a_silent_server(raw):
         await asyncio.sleep(0.6)
         assert (await response.read()).endswith(DONE)
     await eventually(opened[0].is_closing)
+
+
+@pytest.fixture
+async def send(upstream, stack, tmp_path):
+    """Send a request to `upstream` over one pool of connections."""
+    path = tmp_path / "config.yaml"
+    path.write_text(f"backends: {{up: {{url: '{upstream.url}'}}}}")
+    connection = Connection("up", load_config(path))
+    stack.push_async_callback(connection.close)
+
+    async def request(method="POST", **sent):
+        answer = await connection.request(method, URL(upstream.url + CHAT), Headers(sent), b"{}")
+        await answer.read_all()
+        answer.close()
+
+    return request
+
+
+async def hang_up(request):
+    request.transport.close()
+    return web.Response()
+
+
+async def test_a_request_that_says_close_has_a_connection_to_itself(upstream, send):
+    async def promise_to_keep(request):
+        response = web.Response(headers={"Connection": "keep-alive"})
+        response._keep_alive = True
+        return response
+
+    upstream.handler = promise_to_keep
+    await send()
+    await send(Connection="close")
+    await send()
+    before, once, after = (seen.peer for seen in upstream.requests)
+    assert before == after != once
+
+
+@pytest.mark.parametrize("method", ["POST", "PUT", "DELETE"])
+@pytest.mark.parametrize(("sent", "times"), [({"Connection": "close"}, 1), ({}, 2)])
+async def test_only_a_request_on_a_kept_connection_is_sent_again(
+    upstream, send, caplog, method, sent, times
+):
+    caplog.set_level(logging.DEBUG, "tokenweir")
+    await send(method)
+    upstream.handler = hang_up
+    with pytest.raises(Failure, match="no HTTP answer"):
+        await send(method, **sent)
+    assert len(upstream.requests) == 1 + times
+    assert caplog.text.count("sending it again") == times - 1

@@ -59,10 +59,13 @@ class Client:
         resolver = Pinned(path.pinned) if path.pinned else None
         tcp: dict[str, Any] = {"limit": 0, "ssl": path.tls or True, "resolver": resolver}
         connector: aiohttp.BaseConnector
+        unpooled: aiohttp.BaseConnector
         if path.socket_path:
             connector = aiohttp.UnixConnector(path.socket_path, limit=0)
+            unpooled = aiohttp.UnixConnector(path.socket_path, limit=0, force_close=True)
         else:
             connector = _Pool(keepalive_timeout=KEEP_IDLE_CONNECTIONS, **tcp)
+            unpooled = aiohttp.TCPConnector(force_close=True, **tcp)
         self._connector = connector
         new_session = functools.partial(
             aiohttp.ClientSession,
@@ -77,9 +80,10 @@ class Client:
         )
         self._session = new_session()
         self._socket_session = new_session(middlewares=[_refuse_redirect], connector_owner=False)
-        self._unpooled_session = new_session(
-            connector=aiohttp.TCPConnector(force_close=True, **tcp)
-        )
+        self._unpooled_session = new_session(connector=unpooled)
+        # aiohttp would silently repeat a PUT or a DELETE, however long the server had worked on it.
+        # It has no public way to turn that off.
+        self._session._retry_connection = self._unpooled_session._retry_connection = False
 
     async def request(
         self,
@@ -134,17 +138,19 @@ class Client:
             "timeout": timeout,
         }
         _reused_at.set(0.0)
+        # An upload can be read only once, so it cannot risk a connection that is closing either.
         try:
-            # An upload can be read only once, so it cannot risk a connection that is closing.
-            if isinstance(body, bytes) or not isinstance(self._connector, _Pool):
+            if isinstance(body, bytes) and not transport.is_sent_once(sent):
                 return await self._session.request(method, url, **options)
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
             if time.monotonic() - _reused_at.get() > CROSSING_TIME:
                 raise
+            transport.log_resend(self._path.name)
         return await self._unpooled_session.request(method, url, **options)
 
     async def _open_socket(self, url: URL, sent: Headers) -> Answer:
         offered = ",".join(sent.getall("Sec-WebSocket-Protocol", ())).replace(",", " ").split()
+        sent.popall("Connection", None)  # The handshake has its own.
         socket = await self._socket_session.ws_connect(
             url,
             headers=headers.without_handshake(sent),

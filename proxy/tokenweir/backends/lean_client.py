@@ -38,13 +38,14 @@ class LeanClient:
         if fields.count("\n") != len(sent) or fields.count("\r") != len(sent):
             raise ValueError("a header holds a line break")
         head = f"{_opening(url)}{fields}Content-Length: {len(body)}\r\n\r\n".encode()
-        is_reused = bool(self._free)
+        is_once = transport.is_sent_once(sent)
+        is_reused = bool(self._free) and not is_once
         while True:
             wire = self._free.popitem()[0] if is_reused else await self._connect(url)
             began = wire.loop.time()
             try:
                 if not wire.is_lost:
-                    wire.send(head, body)
+                    wire.send(head, body, is_last=is_once)
                 while not (wire.status or wire.is_lost):
                     await wire.wait(began + self._timeouts.first_byte)
             except BaseException:
@@ -57,6 +58,7 @@ class LeanClient:
             if wire.has_heard or not is_reused or wire.loop.time() - began > CROSSING_TIME:
                 instead = "what it sent was not one" if wire.has_heard else "it hung up"
                 raise transport.no_answer(self._path.name, instead)
+            transport.log_resend(self._path.name)
             is_reused = False
 
     async def _connect(self, url: URL) -> Wire:

@@ -1,16 +1,20 @@
 """What the two HTTP clients have in common: the way to a server, and the words for failures."""
 
 import functools
+import logging
 import os
 import re
 import socket
 import ssl
 from typing import NamedTuple
 
+from aiohttp import hdrs
 from yarl import URL
 
 from tokenweir.errors import Failure, Unreachable
+from tokenweir.headers import Headers
 
+log = logging.getLogger("tokenweir")
 #: uvicorn and llama-server close an idle connection after five seconds; we let go of it first.
 KEEP_IDLE_CONNECTIONS = 4.0
 #: llama-server also closes one after each stream, having promised to keep it. A close that crossed
@@ -26,6 +30,15 @@ class Path(NamedTuple):
     proxy: URL | None = None
     #: An IP address to use in place of the URL's host name.
     pinned: str = ""
+
+
+def is_sent_once(sent: Headers) -> bool:
+    """Such a request gets a connection of its own, so no close can cross it and cause a resend."""
+    return sent.get(hdrs.CONNECTION) == "close"
+
+
+def log_resend(name: str) -> None:
+    log.debug("%s closed a kept connection as a request set out; sending it again", name)
 
 
 @functools.lru_cache(maxsize=16)

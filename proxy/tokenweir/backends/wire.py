@@ -35,7 +35,7 @@ class Wire(asyncio.Protocol):
         )
         self._fields: list[tuple[str, str]] = []
         self._waiter: asyncio.Future[None] | None = None
-        self._is_paused = self._is_asked = self._is_ending = self._may_keep = False
+        self._is_paused = self._is_asked = self._is_ending = self._is_last = self._may_keep = False
         self._keep_for = KEEP_IDLE_CONNECTIONS
         #: Bytes that have arrived since the last were taken.
         self._unread = 0
@@ -48,8 +48,8 @@ class Wire(asyncio.Protocol):
         self.has_heard = self.is_complete = self.timed_out = False
         self.is_lost = False
 
-    def send(self, head: bytes, body: bytes) -> None:
-        self._is_asked = True
+    def send(self, head: bytes, body: bytes, is_last: bool) -> None:
+        self._is_asked, self._is_last = True, is_last
         self.has_heard = self.is_complete = False
         self.status = self._unread = 0
         self._transport.writelines((head, body))
@@ -172,7 +172,7 @@ class Wire(asyncio.Protocol):
         fields, self._fields = self._fields, []
         if (status := self._parser.get_status_code()) >= 200:
             self.status, self.head = status, Headers(fields)
-            self._may_keep = self._parser.should_keep_alive()
+            self._may_keep = self._parser.should_keep_alive() and not self._is_last
             if promise := self.head.get(hdrs.KEEP_ALIVE):
                 self._keep_for = seconds_to_keep(promise)
 

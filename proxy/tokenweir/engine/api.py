@@ -35,8 +35,14 @@ class Api:
             max_field_size=2**20,
         )
         await asyncio.get_running_loop().create_unix_server(server, socket_path, backlog=4096)
+        self._watching = asyncio.create_task(self._service.watchdog.watch())
 
     async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        if http.path == "/health":
+            is_stuck = self._service.watchdog.is_stuck
+            return _json_response(
+                {"status": "stuck" if is_stuck else "ok"}, 503 if is_stuck else 200
+            )
         try:
             order = await self._prepare(await http.content.read(), ENDPOINTS[http.path])
             answer: web.StreamResponse | dict[str, Any] = await self._service.answer(http, order)

@@ -16,6 +16,7 @@ from tokenweir.engine.model import Model
 from tokenweir.engine.prompts import Prompt, PromptReader
 from tokenweir.engine.request import EmbeddingsRequest, read_request
 from tokenweir.engine.sizing import context_for_embedding
+from tokenweir.engine.watchdog import Watchdog
 from tokenweir.errors import Failure, Reject
 
 Json = dict[str, Any]
@@ -51,6 +52,11 @@ class Embedder:
         self._arrivals: queue.SimpleQueue[_Order] = queue.SimpleQueue()
         self._orders: collections.deque[_Order] = collections.deque()
         self.description = f"context {self.layout.context}, embeddings of {self._width}"
+        self._step: list[tuple[_Order, int]] = []
+        self.watchdog = Watchdog(self._has_work, on_gpu=bool(model.gpus))
+
+    def _has_work(self) -> bool:
+        return bool(self._step or self._orders) or not self._arrivals.empty()
 
     def prepare(self, body: Json, endpoint: str) -> _Order:
         request = read_request(body, endpoint, EmbeddingsRequest)
@@ -92,13 +98,15 @@ class Embedder:
         while True:
             while not self._orders or not self._arrivals.empty():
                 self._orders.append(self._arrivals.get())
-            if step := self._fill_step():
+            self._step = self._fill_step()
+            if self._step:
                 context.step()
-            for sequence, (order, index) in enumerate(step):
+            for sequence, (order, index) in enumerate(self._step):
                 order.vectors[index] = context.embedding(sequence)[: order.vectors.shape[1]]
                 context.cut(sequence, 0)
                 if index + 1 == len(order.inputs):
                     self._loop.call_soon_threadsafe(order.done.set)
+            self._step = []
 
     def _fill_step(self) -> list[tuple[_Order, int]]:
         step: list[tuple[_Order, int]] = []
@@ -117,4 +125,5 @@ class Embedder:
             order.taken += 1
             if order.taken < len(order.inputs):
                 self._orders.append(order)
+        self.watchdog.note_step(size)
         return step

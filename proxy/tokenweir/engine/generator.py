@@ -42,6 +42,7 @@ class Generator:
         )
         self._scheduler.warm_up()
         self.run = self._scheduler.run
+        self.watchdog = self._scheduler.watchdog
         self.description = (
             f"context {layout.context}, cache {layout.capacity}, {layout.slots} slots, "
             f"{self._chat.format_name} tool calls"

@@ -13,6 +13,7 @@ from tokenweir.engine.planner import Piece, Planner
 from tokenweir.engine.prefix_cache import Lookup, PrefixCache
 from tokenweir.engine.sampling import sample_shortlists
 from tokenweir.engine.sequence import Sequence
+from tokenweir.engine.watchdog import Watchdog
 
 Reports = list[tuple[Job, Progress]]
 # A shorter prefix is not worth the step that it takes to wait for it.
@@ -37,6 +38,10 @@ class Scheduler:
         self._running: list[Sequence] = []
         #: Whether the next in line did not fit, and nothing has ended since.
         self._is_full = False
+        self.watchdog = Watchdog(self._has_work, on_gpu=bool(context.model.gpus))
+
+    def _has_work(self) -> bool:
+        return bool(self._running or self._waiting) or not self._arrivals.empty()
 
     def submit(self, job: Job) -> None:
         self._arrivals.put(job)
@@ -134,6 +139,7 @@ class Scheduler:
             is_scoring = sequence.job.scores_prompt and sequence.unscored
             outputs = count if is_scoring else int(end == len(lane.tokens))
             rows.append(context.add(lane.id, lane.held, lane.tokens[lane.held : end], outputs))
+        self.watchdog.note_step(size)
         began = time.perf_counter()
         if not context.start_step():
             # Some kind of memory counts its cells differently than we do.

@@ -113,3 +113,49 @@ async def test_one_signal_lets_a_stream_finish_and_a_second_does_not_wait(upstre
     assert server.process.returncode == 0
     assert f"backend upstream: {upstream.url}" in server.output
     assert "Traceback" not in server.output
+
+
+def during_imports(number):
+    """The command, which gets this signal as it begins to import its slowest library."""
+    script = f"""
+import os, sys
+class Signalling:
+    def find_spec(self, name, *_):
+        if name == "aiohttp":
+            os.kill(os.getpid(), {number})
+sys.meta_path.insert(0, Signalling())
+from tokenweir.cli import main
+main()
+"""
+    return [sys.executable, "-c", script]
+
+
+async def test_sighup_during_imports_reloads_once_serving():
+    command = [*during_imports(signal.SIGHUP), "serve", "--upstream", "localhost:1"]
+    with started(*command, ready_path=None) as up:
+        await eventually(lambda: "Reloaded" in up.output)
+
+
+@pytest.mark.parametrize(("command", "status"), [("serve", 0), ("check", 130)])
+def test_ctrl_c_during_imports_prints_nothing(command, status):
+    done = run(command, EXAMPLE, command=during_imports(signal.SIGINT))
+    assert (done.returncode, done.stderr) == (status, "")
+
+
+def test_a_plugin_that_exits_as_it_loads_is_a_mistake(tmp_path):
+    (tmp_path / "exiting.py").write_text("raise SystemExit")
+    (config := tmp_path / "c.yaml").write_text("plugins: [exiting.py]")
+    done = run("serve", config, "--upstream", "localhost:1")
+    assert "did not load: SystemExit" in only_message(done)
+
+
+def test_importing_the_library_leaves_signal_handlers_alone():
+    script = """
+import signal
+def handlers(): return [signal.getsignal(each) for each in signal.valid_signals()]
+before = handlers()
+from tokenweir import *
+import tokenweir.cli, tokenweir.testing
+assert handlers() == before and set(tokenweir.__all__) <= set(dir(tokenweir))
+"""
+    assert run(command=[sys.executable, "-c", script]).returncode == 0

@@ -4,7 +4,6 @@ import collections
 import functools
 import json
 import logging
-import os
 import threading
 import time
 from typing import Any, Literal
@@ -12,13 +11,12 @@ from typing import Any, Literal
 import msgspec
 
 from tokenweir.exchange import Exchange
+from tokenweir.output import ATOMIC_WRITE, write_all
 
 Format = Literal["text", "json"]
 log = logging.getLogger("tokenweir")
 _MOST_WAITING = 100_000
 _LONGEST_TEXT = 200
-# A pipe takes this much in one piece, so the lines of several workers do not mix.
-_ATOMIC_WRITE = 4096
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -103,24 +101,16 @@ class AccessLog:
             is_last, batch = self._is_closed, b""
             while self._waiting:
                 line = _line(*self._waiting.popleft())
-                if len(batch) + len(line) > _ATOMIC_WRITE:
-                    _write(batch)
+                if len(batch) + len(line) > ATOMIC_WRITE:
+                    write_all(1, batch)
                     batch = b""
                 batch += line
-            _write(batch)
+            write_all(1, batch)
             if self._dropped:
                 log.warning("Stdout was not read, so %d access-log lines are lost", self._dropped)
                 self._dropped = 0
             if is_last:
                 return
-
-
-def _write(data: bytes) -> None:
-    try:
-        while data:
-            data = data[os.write(1, data) :]
-    except OSError:
-        pass  # Nobody is reading.
 
 
 def _line(form: Format, entry: Entry) -> bytes:

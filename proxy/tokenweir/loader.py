@@ -44,7 +44,7 @@ def load_plugins(entries: list[Setting]) -> list[Plugin]:
                 plugins.append(_load(each, entry, options))
             except StartupError:
                 raise
-            except Exception as error:
+            except BaseException as error:  # A plugin may call sys.exit().
                 raise entry.error(f"plugin {each} did not load: {describe(error)}") from error
         try:
             Chain(plugins[-1:])

@@ -2,14 +2,13 @@
 
 import contextlib
 import gc
-import logging
 import sys
+import typing
 
 import prometheus_client
 
 
 def set_up() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     if sys.platform != "win32":
         import resource
@@ -24,3 +23,12 @@ def note_started() -> None:
     # Most of what start-up made lives for good, so spare the collector from walking it.
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+def free_old_plugins() -> None:
+    """Modules and classes are reference cycles, which only a full collection frees."""
+    # typing caches a class that was named in `Optional[...]`, and with it its module's globals.
+    for clear_cache in typing._cleanups:  # type: ignore[attr-defined]
+        clear_cache()
+    gc.unfreeze()
+    gc.collect()

@@ -5,14 +5,21 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator
 
-from tokenweir import listener
+from aiohttp import web
+
+from tokenweir import listener, process
 from tokenweir.client_connection import http_server
 from tokenweir.config import Config
+from tokenweir.errors import Reject, StartupError
+from tokenweir.keys import Key
 from tokenweir.proxy import Proxy
 from tokenweir.services import Services
+from tokenweir.watchdog import watchdog
 
 # After the grace period, for error events to leave.
 _LAST_WORDS = 0.5
+# How long the `on_shutdown` hooks of a replaced config may block the event loop.
+_CLOSE_PATIENCE = 10.0
 
 
 class Server:
@@ -23,7 +30,7 @@ class Server:
         self._sockets = sockets
         self._port = sockets[0].getsockname()[1]
         self._tls = config.listen.tls()
-        self._http = http_server(lambda request: self.proxy.handle(request), config)
+        self._http = http_server(lambda request: self._proxy_for(request).handle(request), config)
         self._listeners: list[asyncio.AbstractServer] = []
         self._prepared: Proxy | None = None
         #: Earlier configs, each with the task that closes it after its last request.
@@ -42,33 +49,65 @@ class Server:
             each.close()
         await self.proxy.router.preload()
 
-    async def prepare(self, config: Config) -> None:
-        """Get another config ready beside the running one, or raise and leave no trace."""
-        proxy = Proxy(config, self.services)
-        try:
-            proxy.router.refuse_loops(self._port)
-            await proxy.start()
-            await proxy.router.preload()
-        except BaseException:
-            await proxy.close()
-            raise
-        self._prepared = proxy
+    def _proxy_for(self, request: web.BaseRequest) -> Proxy:
+        """A key that a reload revokes, adds or changes does not wait for its models to load."""
+        old, new = self.proxy, self._prepared
+        if new is None or not new.config.keys or request.path in ("/health", "/v1/health"):
+            return old
+        is_unchanged = old.config.keys and _key_of(request, old) == _key_of(request, new)
+        return old if is_unchanged else new
 
-    async def settle(self, is_accepted: bool) -> None:
+    async def prepare(self, config: Config) -> None:
+        """Get another config ready beside the running one. `settle` or `prepare` comes next."""
+        proxy = Proxy(config, self.services)
+        # In a task of its own, which can be left behind if a plugin ignores its cancellation.
+        starting = asyncio.create_task(self._start_beside(proxy))
+        try:
+            await asyncio.wait([starting], timeout=watchdog.patience)
+            if not starting.done():
+                raise StartupError(f"the plugins did not start within {watchdog.patience:.0f} s")
+            starting.result()
+        except BaseException:
+            starting.cancel()
+            starting.add_done_callback(lambda _: self._retire(proxy))
+            raise
+        # Only now, so that a model which a superseded reload was loading goes on loading.
+        self.settle(is_accepted=False)
+        self._prepared = proxy
+        try:
+            await asyncio.wait_for(proxy.router.preload(), patience := config.timeouts.first_byte)
+        except TimeoutError:
+            problem = f"the models did not load within {patience:g} s (timeouts.first_byte)"
+            raise StartupError(problem) from None
+
+    async def _start_beside(self, proxy: Proxy) -> None:
+        proxy.router.refuse_loops(self._port)
+        with watchdog.interruptible():
+            await proxy.start()
+
+    def settle(self, is_accepted: bool) -> None:
         """Switch to the prepared config, or drop it. Requests stay with the one they began on."""
         retired, self._prepared = self._prepared, None
         if retired is None:
             return
         if is_accepted:
             retired, self.proxy = self.proxy, retired
-            if self._tls is not None:
-                self.proxy.config.listen.tls(self._tls)
-        self._retiring[retired] = asyncio.create_task(self._retire(retired))
+        self._retire(retired)
+        if is_accepted and self._tls is not None:
+            self.proxy.config.listen.tls(self._tls)
 
-    async def _retire(self, proxy: Proxy) -> None:
+    def _retire(self, proxy: Proxy) -> None:
+        self._retiring[proxy] = asyncio.create_task(self._close_when_finished(proxy))
+
+    async def _close_when_finished(self, proxy: Proxy) -> None:
         await proxy.finished()
-        await proxy.close()
-        del self._retiring[proxy]
+        try:
+            with watchdog.interruptible(_CLOSE_PATIENCE):
+                await proxy.close()
+        finally:
+            del self._retiring[proxy]
+            # Later, since this task still refers to the plugins.
+            asyncio.get_running_loop().call_later(0.1, process.free_old_plugins)
 
     async def stop(self) -> None:
         """Running requests get the grace period. A cancellation ends that early."""
@@ -76,6 +115,7 @@ class Server:
             accepting.close()
         for unused in self._sockets:
             unused.close()
+        self.settle(is_accepted=False)
         grace = self.proxy.config.timeouts.shutdown
         timer = asyncio.get_running_loop().call_later(grace, self._cut_short)
         try:
@@ -84,8 +124,7 @@ class Server:
             self._http.pre_shutdown()
             # aiohttp waits this long twice before it cancels a handler.
             await self._http.shutdown((grace + _LAST_WORDS) / 2)
-            await self.settle(False)
-            await asyncio.gather(*self._retiring.values())
+            await asyncio.gather(*self._retiring.values(), return_exceptions=True)
         finally:
             timer.cancel()
             self._cut_short()
@@ -96,6 +135,14 @@ class Server:
     def _cut_short(self) -> None:
         for proxy in (self.proxy, *self._retiring):
             proxy.cut_short()
+
+
+def _key_of(request: web.BaseRequest, proxy: Proxy) -> Key | None:
+    keys = proxy.config.keys
+    try:
+        return keys.by_name[keys.authenticate(request.headers.copy())]
+    except Reject:
+        return None
 
 
 @contextlib.asynccontextmanager

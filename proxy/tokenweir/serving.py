@@ -3,19 +3,22 @@
 import asyncio
 import contextlib
 import logging
-import os
-import signal
+import math
+import threading
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from tokenweir import listener, plugin_code, process
+from tokenweir import listener, plugin_code, process, trial
 from tokenweir.config import Config
 from tokenweir.errors import StartupError
 from tokenweir.recipe import Recipe
 from tokenweir.report import describe_config, describe_running
 from tokenweir.server import Server
 from tokenweir.services import Services
-from tokenweir.workers import Workers
+from tokenweir.signals import signals
+from tokenweir.watchdog import watchdog
+from tokenweir.workers import STOP_PATIENCE, Workers
 
 log = logging.getLogger("tokenweir")
 _LOOK_EVERY = 0.25
@@ -34,18 +37,40 @@ class _Alone:
 
     async def reload(self, recipe: Recipe, config: Config) -> None:
         await self.server.prepare(config)
-        await self.server.settle(is_accepted=True)
+        self.server.settle(is_accepted=True)
+
+    def drop_prepared(self) -> None:
+        self.server.settle(is_accepted=False)
 
 
 async def serve(recipe: Recipe, watch: bool, inspector_port: int | None = None) -> None:
     """Until SIGINT or SIGTERM. A second signal does not wait for running requests."""
-    loop, task, is_stale = asyncio.get_running_loop(), asyncio.current_task(), asyncio.Event()
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
-    if os.name == "posix":
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, task.cancel)
-        loop.add_signal_handler(signal.SIGHUP, is_stale.set)
-    config = (recipe := recipe.read()).make()
+
+    def stop() -> None:
+        watchdog.give_up()
+        loop.call_soon_threadsafe(task.cancel)
+
+    watchdog.start()
+    signals.on_stop = stop
+    try:
+        await _serve(recipe, watch, inspector_port)
+    except asyncio.CancelledError:
+        pass
+    except StartupError as error:
+        if not signals.is_stopping:
+            signals.exit_within(STOP_PATIENCE, failure=str(error))
+            raise
+    finally:
+        signals.on_stop = signals.on_reload = tuple
+    # Python would wait for ever for a thread or a task that a plugin left stuck.
+    signals.exit_within(STOP_PATIENCE)
+
+
+async def _serve(recipe: Recipe, watch: bool, inspector_port: int | None) -> None:
+    with watchdog.interruptible(math.inf):
+        config = (recipe := recipe.read()).make()
     if inspector_port is not None and config.workers > 1:
         raise StartupError(
             f"--inspect shows the exchanges of one process, and this config has {config.workers} "
@@ -53,40 +78,75 @@ async def serve(recipe: Recipe, watch: bool, inspector_port: int | None = None) 
         )
     fixed = _fixed_at_start(config)
     files = {recipe.file, config.listen.cert_file, config.listen.key_file}
+    _note_grace(config)
     host = (Workers if config.workers > 1 else _Alone)(recipe, config)
-    with contextlib.suppress(asyncio.CancelledError):
-        async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(host.stop)
-            if watch:
-                watching = _watch(lambda: filter(None, files | plugin_code.files), is_stale)
-                stack.callback(asyncio.create_task(watching).cancel)
-            notices = []
-            if inspector_port is not None and isinstance(host, _Alone):
-                from tokenweir.inspector.site import inspecting
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(host.stop)
+        if watch:
+            watched = (lambda: filter(None, files | plugin_code.files),)
+            threading.Thread(target=_watch, args=watched, name="watch", daemon=True).start()
+        notices = []
+        if inspector_port is not None and isinstance(host, _Alone):
+            from tokenweir.inspector.site import inspecting
 
-                site = await stack.enter_async_context(inspecting(host.server, inspector_port))
-                notices.append(stack.enter_context(site.announced()))
+            site = await stack.enter_async_context(inspecting(host.server, inspector_port))
+            notices.append(stack.enter_context(site.announced()))
+        with watchdog.interruptible(math.inf):
             devices = await host.start()
-            process.note_started()
-            print(describe_running(config, devices, host.url), *notices, sep="\n", flush=True)
-            del config  # Or its plugins would stay in memory after a reload.
-            while await is_stale.wait():
-                is_stale.clear()
-                await _reload(host, recipe, fixed)
+        print(describe_running(config, devices, host.url), *notices, sep="\n", flush=True)
+        del config  # Or its plugins would stay in memory after a reload.
+        watchdog.note_started()
+        process.note_started()
+        await _keep_reloading(host, recipe, fixed)
+
+
+async def _keep_reloading(host: _Alone | Workers, recipe: Recipe, fixed: dict[str, object]) -> None:
+    loop, is_stale = asyncio.get_running_loop(), asyncio.Event()
+
+    def note_stale() -> None:
+        watchdog.give_up()
+        loop.call_soon_threadsafe(is_stale.set)
+
+    signals.on_reload = note_stale
+    if signals.was_told_to_reload:
+        is_stale.set()
+    await is_stale.wait()
+    while True:
+        is_stale.clear()
+        reloading = asyncio.create_task(_reload(host, recipe, fixed))
+        try:
+            await is_stale.wait()
+        finally:
+            was_running = reloading.cancel()
+            await asyncio.wait([reloading])
+        if was_running:
+            log.warning("A reload had not finished, and a newer one supersedes it")
 
 
 async def _reload(host: _Alone | Workers, recipe: Recipe, fixed: dict[str, object]) -> None:
     try:
-        config = (recipe := recipe.read()).make()
+        await trial.run(recipe := recipe.read(), watchdog.patience)
+        with watchdog.interruptible():
+            config = recipe.make()
         for name, value in _fixed_at_start(config).items():
             if value != fixed[name]:
                 raise StartupError(f"a change of {name} needs a restart")
         await host.reload(recipe, config)
-    except (Exception, SystemExit) as error:
+    except Exception as error:
+        host.drop_prepared()
         cause = None if isinstance(error, StartupError) else error
         log.error("Not reloaded, and the old config still serves: %s", error, exc_info=cause)
     else:
+        _note_grace(config)
         log.info("Reloaded\n%s", describe_config(config))
+    finally:
+        # For a config that was refused, or that only the workers use.
+        asyncio.get_running_loop().call_later(0.1, process.free_old_plugins)
+
+
+def _note_grace(config: Config) -> None:
+    # A second more than the workers get, in which to end those that overran.
+    signals.stop_patience = config.timeouts.shutdown + STOP_PATIENCE + 1
 
 
 def _fixed_at_start(config: Config) -> dict[str, object]:
@@ -95,7 +155,7 @@ def _fixed_at_start(config: Config) -> dict[str, object]:
     return {**address, "whether there is TLS": bool(listen.cert_file), "workers": config.workers}
 
 
-async def _watch(files: Callable[[], Iterable[Path]], is_stale: asyncio.Event) -> None:
+def _watch(files: Callable[[], Iterable[Path]]) -> None:
     """By polling, which also follows the symbolic links that Kubernetes swaps."""
     known: dict[Path, object] = {}
     has_changed = False
@@ -104,9 +164,9 @@ async def _watch(files: Callable[[], Iterable[Path]], is_stale: asyncio.Event) -
         is_changing = any(known.get(file, version) != version for file, version in now.items())
         # Only once they are at rest, since an editor may be half-way through writing.
         if has_changed and not is_changing:
-            is_stale.set()
+            signals.reload()
         known, has_changed = now, is_changing
-        await asyncio.sleep(_LOOK_EVERY)
+        time.sleep(_LOOK_EVERY)
 
 
 def _version(file: Path) -> object:

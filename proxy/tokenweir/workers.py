@@ -1,37 +1,43 @@
-"""Several worker processes on one port, each started anew if it dies."""
+"""Several worker processes on one port, each started anew if it dies or hangs."""
 
 import asyncio
 import contextlib
 import logging
+import signal
 import socket
 import time
-from asyncio.subprocess import Process
 from dataclasses import dataclass
 from typing import Any
 
-from tokenweir import child, listener
+from tokenweir import listener
+from tokenweir.child import Child
 from tokenweir.config import Config
 from tokenweir.errors import Failure, StartupError
 from tokenweir.recipe import Recipe
 from tokenweir.shared.hub import Hub
 from tokenweir.shared.link import Link
 from tokenweir.tally import Tally
+from tokenweir.watchdog import watchdog
 
 log = logging.getLogger("tokenweir")
 _MAX_BACKOFF = 30.0
-# A worker that dies takes with it what it has counted since it was last asked.
+# A worker that dies takes with it what it has counted since it was last asked. Being asked also
+# tells a worker that the main process is not frozen.
 _COUNT_EVERY = 2.0
 _METRICS_PATIENCE = 2.0
 # Beyond the grace period, for `on_finish` and `on_shutdown`.
-_STOP_PATIENCE = 25.0
+STOP_PATIENCE = 5.0
+# How long connections wait for a replacement, before the other workers take its share.
+_HOLD_CONNECTIONS = 10.0
 
 
 @dataclass(eq=False)
 class _Worker:
-    process: Process
-    #: The methods of `worker.Worker`.
+    child: Child
+    #: The methods of `worker_calls.WorkerCalls`.
     does: Any
     linked: asyncio.Task[None]
+    has_started: bool = False
 
 
 class Workers:
@@ -46,63 +52,108 @@ class Workers:
         self._tally = Tally()
         self._workers: list[_Worker] = []
         self._tasks: list[asyncio.Task[None]] = []
-        #: So that no worker starts with a config that the others are leaving.
-        self._changing = asyncio.Lock()
+        #: Calls that must reach the workers even if the reload that made them is superseded.
+        self._settling: set[asyncio.Future[Any]] = set()
 
     async def start(self) -> dict[str, str | None]:
+        self._tasks = [asyncio.create_task(self._keep_counting())]
         workers = [await self._spawn(share) for share in self._shares]
-        results = await _all(workers, "start", self._recipe)
-        self._tasks = [asyncio.create_task(self._keep_counting())] + [
+        starts = [asyncio.create_task(self._start(worker)) for worker in workers]
+        try:
+            devices, *_ = await asyncio.gather(*starts)
+        finally:
+            for each in starts:
+                each.cancel()
+        self._tasks += [
             asyncio.create_task(self._supervise(*each))
             for each in zip(workers, self._shares, strict=True)
         ]
-        devices: dict[str, str | None] = results[0]
         return devices
 
     async def reload(self, recipe: Recipe, config: Config) -> None:
-        """All take the new config, or none does."""
-        async with self._changing:
-            workers, is_accepted = self._workers.copy(), False
-            try:
-                await _all(workers, "prepare", recipe)
-                self._recipe, self._grace, is_accepted = recipe, config.timeouts.shutdown, True
-            finally:
-                settling = (worker.does.settle(is_accepted) for worker in workers)
-                await asyncio.gather(*settling, return_exceptions=True)
+        """All take the new config, or none does. A worker that dies or hangs has no say."""
+        asked: dict[_Worker, asyncio.Task[bool]] = {}
+        try:
+            while True:
+                # Each time round, since a replacement may have started with the old config.
+                for worker in self._workers:
+                    if worker.has_started and worker not in asked:
+                        asked[worker] = asyncio.create_task(_prepare(worker, recipe))
+                for answered in filter(asyncio.Task.done, asked.values()):
+                    answered.result()
+                if not (waiting := [each for each in asked.values() if not each.done()]):
+                    break
+                await asyncio.wait(waiting, timeout=0.25)
+        finally:
+            for worker, preparing in asked.items():
+                if not preparing.done():
+                    preparing.cancel()
+                    # A worker whose event loop is blocked would not see the cancellation.
+                    worker.child.send_signal(signal.SIGHUP)
+                elif not preparing.cancelled():
+                    preparing.exception()  # Only the first failure is reported.
+        if asked and not any(each.result() for each in asked.values()):
+            raise StartupError("every worker died or hung while it prepared the new config")
+        self._recipe, self._grace = recipe, config.timeouts.shutdown
+        for worker in self._workers:
+            if not worker.has_started:
+                worker.child.kill("was still starting with the old config")
+        await asyncio.shield(self._settle(is_accepted=True))
+
+    def drop_prepared(self) -> None:
+        self._settle(is_accepted=False)
+
+    def _settle(self, is_accepted: bool) -> asyncio.Future[Any]:
+        calls = (each.does.settle(is_accepted) for each in self._workers if each.has_started)
+        self._settling.add(settling := asyncio.gather(*calls, return_exceptions=True))
+        settling.add_done_callback(self._settling.discard)
+        return settling
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        for supervising in self._tasks[1:]:
+            supervising.cancel()
         for each in (each for share in self._shares for each in share):
             each.close()
         try:
-            with contextlib.suppress(TimeoutError, StartupError):
-                async with asyncio.timeout(self._grace + _STOP_PATIENCE):
-                    await _all(self._workers, "stop")
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._grace + STOP_PATIENCE - 1):
+                    calls = (worker.does.stop() for worker in self._workers)
+                    await asyncio.gather(*calls, return_exceptions=True)
         finally:
+            for task in self._tasks:
+                task.cancel()
             await asyncio.gather(*map(self._end, self._workers.copy()))
             await self._hub.close()
 
     async def _spawn(self, share: list[socket.socket]) -> _Worker:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, contextlib.ExitStack() as unless_spawned:
+            unless_spawned.enter_context(ours)
             inherited = [each.fileno() for each in (theirs, *share)]
-            process = await child.spawn(
-                "tokenweir.worker", *map(str, inherited), pass_fds=inherited
-            )
+            child = await Child.spawn("tokenweir.worker", *map(str, inherited), pass_fds=inherited)
+            unless_spawned.pop_all()
         link = await Link.over(ours)
-        worker = _Worker(process, link.other_side, asyncio.create_task(link.serve(self._hub)))
+        worker = _Worker(child, link.other_side, asyncio.create_task(link.serve(self._hub)))
         self._workers.append(worker)
+        # A process that a plugin forked may hold the link open after the worker has gone.
+        child.ending.add_done_callback(lambda _: worker.linked.cancel())
         return worker
+
+    async def _start(self, worker: _Worker) -> dict[str, str | None]:
+        try:
+            devices: dict[str, str | None] = await worker.does.start(self._recipe)
+        except Exception as error:
+            raise StartupError(str(error)) from error
+        worker.has_started = True
+        return devices
 
     async def _end(self, worker: _Worker) -> None:
         """With its link go its places in queues, quotas and engines."""
         worker.linked.cancel()
         await asyncio.wait([worker.linked])
         # It exits once it has no link, having flushed what its plugins printed.
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(worker.process.wait(), 1)
-        await child.kill(worker.process)
+        await asyncio.wait([worker.child.ending], timeout=1)
+        await worker.child.end()
         self._tally.bury(worker)
         if worker in self._workers:
             self._workers.remove(worker)
@@ -111,23 +162,28 @@ class Workers:
         backoff = 0.0
         while True:
             started = time.monotonic()
-            ending = await child.ending(worker.process)
+            ending = await asyncio.shield(worker.child.ending)
             await self._end(worker)
-            if time.monotonic() - started > _MAX_BACKOFF:
+            if worker.has_started and time.monotonic() - started > _MAX_BACKOFF:
                 backoff = 0.0
-            # Connections can wait for a replacement, but not for one that is long in coming.
-            if backoff or self._changing.locked():
-                listener.stop_dealing(share)
-            log.error("Worker %d %s; replacing it in %g s", worker.process.pid, ending, backoff)
-            await asyncio.sleep(backoff)
-            backoff = min(max(2 * backoff, 0.5), _MAX_BACKOFF)
-            async with self._changing:
+            log.error("Worker %d %s; replacing it in %g s", worker.child.pid, ending, backoff)
+            recipe, due = self._recipe, time.monotonic() + backoff
+            try:
+                # Connections can wait for a replacement, but not for one that is long in coming.
+                if backoff:
+                    listener.stop_dealing(share)
+                # A reload may have mended what kept it from starting.
+                while time.monotonic() < due and recipe is self._recipe:
+                    await asyncio.sleep(0.1)
+                patience = watchdog.patience if backoff else _HOLD_CONNECTIONS
                 worker = await self._spawn(share)
-                try:
-                    await _all([worker], "start", self._recipe)
-                except StartupError as error:
-                    log.error("A worker did not start: %s", error)
-                    await self._end(worker)
+                await asyncio.wait_for(self._start(worker), patience)
+            except TimeoutError:
+                worker.child.kill(f"did not start within {patience:.0f} s")
+            except (StartupError, OSError) as error:
+                log.error("A worker did not start: %s", error)
+                await self._end(worker)
+            backoff = min(max(2 * backoff, 0.5), _MAX_BACKOFF)
 
     async def _keep_counting(self) -> None:
         while True:
@@ -144,11 +200,12 @@ class Workers:
         return self._tally.render()
 
 
-async def _all(workers: list[_Worker], method: str, *arguments: object) -> list[Any]:
-    """Wait for every one, even after a failure."""
-    calls = (getattr(worker.does, method)(*arguments) for worker in workers)
-    results = await asyncio.gather(*calls, return_exceptions=True)
-    for result in results:
-        if isinstance(result, Exception):
-            raise StartupError(str(result)) from result
-    return results
+async def _prepare(worker: _Worker, recipe: Recipe) -> bool:
+    """False if the worker has gone."""
+    try:
+        await worker.does.prepare(recipe)
+    except Exception as error:
+        if worker.linked.done():
+            return False
+        raise StartupError(str(error)) from error
+    return True

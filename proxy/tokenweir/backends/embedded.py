@@ -11,7 +11,7 @@ from tokenweir.backends.replica import Replica
 from tokenweir.backends.standing import Standing
 from tokenweir.config import Config
 from tokenweir.engine.options import ENDPOINTS, EngineOptions
-from tokenweir.errors import Reject, Unreachable
+from tokenweir.errors import Failure, Reject, Unreachable
 from tokenweir.headers import Headers
 from tokenweir.shared.engines import EngineState
 from tokenweir.shared.hub import Hub
@@ -52,7 +52,10 @@ class Engine(Replica):
         return await self._hub.engine_state(self._identity)
 
     async def is_ready(self) -> bool:
-        return (await self.state()).is_ready
+        try:
+            return (await self.state()).is_ready
+        except Failure:  # The main process is frozen or gone.
+            return False
 
     async def _request(
         self,
@@ -76,7 +79,7 @@ class Engine(Replica):
     async def _post(self, path: str, sent: Headers, body: bytes | Upload) -> Answer:
         try:
             async with asyncio.timeout(self._patience):
-                loaded = await self._hub.use_engine(self._identity)
+                loaded = await self._hub.use_engine(self._identity, self._has_fallback)
         except TimeoutError:
             message = f"Backend {self.backend_name} is still waiting to load its model."
             raise Unreachable(message, 503, code="model_loading") from None

@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from tokenweir import eventloop, process
+from tokenweir import eventloop, output, process
 from tokenweir.errors import StartupError
 from tokenweir.recipe import Recipe
 from tokenweir.serving import serve
+from tokenweir.signals import signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     inspector_port = arguments.inspect_port
     if inspector_port is None and arguments.inspect:
         inspector_port = 0
+    output.set_up()
     process.set_up()
     recipe = Recipe(arguments.config, arguments.upstream, arguments.model, listen)
-    eventloop.run(serve(recipe, arguments.watch, inspector_port))
+    eventloop.run_server(serve(recipe, arguments.watch, inspector_port), signals.listen)

@@ -16,8 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from tokenweir import child, eventloop
+from tokenweir import child, eventloop, output
 from tokenweir.engine.options import EngineOptions
+from tokenweir.engine.vitals import Vitals
 from tokenweir.errors import StartupError
 
 
@@ -50,23 +51,27 @@ def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]
     except BaseException:
         # The context's state is unknown now. The proxy reports the cut and starts a new engine.
         logging.getLogger("tokenweir").exception("The engine failed")
+        output.flush()
         os._exit(1)
 
 
 def main() -> None:
     socket_path, options = sys.argv[1], EngineOptions(**json.loads(sys.argv[2]))
     options.chat_template = options.chat_template and Path(options.chat_template)
-    child.tie_to_parent(lambda: shutil.rmtree(os.path.dirname(socket_path), ignore_errors=True))
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("tokenweir").setLevel(logging.INFO)
-    logging.getLogger("gguf").setLevel(logging.ERROR)
+    vitals, folder = Vitals(socket_path), os.path.dirname(socket_path)
+    child.tie_to_parent(vitals.is_well, lambda: shutil.rmtree(folder, ignore_errors=True))
     # Libraries print too, so the report gets a copy of stdout and they get stderr.
     to_proxy = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    output.set_up()
+    logging.getLogger().setLevel(logging.WARNING)
+    logging.getLogger("tokenweir").setLevel(logging.INFO)
+    logging.getLogger("gguf").setLevel(logging.ERROR)
     # The computing thread takes the GIL back after each step; do not keep it waiting.
     sys.setswitchinterval(0.0005)
 
     def report(**fields: object) -> None:
+        vitals.is_serving = "device" in fields
         print(json.dumps(fields), file=to_proxy, flush=True)
 
     try:

@@ -38,8 +38,8 @@ class EngineHost:
     async def preload_engine(self, identity: str) -> None:
         await self._engines[identity].preload()
 
-    async def use_engine(self, identity: str) -> Lease:
-        return await self._engines[identity].use()
+    async def use_engine(self, identity: str, has_fallback: bool) -> Lease:
+        return await self._engines[identity].use(has_fallback)
 
     async def engine_state(self, identity: str) -> EngineState:
         return self._engines[identity].state

@@ -1,4 +1,4 @@
-"""The embedded engine's child process, which is started anew if it dies."""
+"""The embedded engine's child process, which is started anew if it dies or hangs."""
 
 import asyncio
 import contextlib
@@ -6,9 +6,9 @@ import dataclasses
 import json
 import logging
 import time
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import PIPE
 
-from tokenweir import child
+from tokenweir.child import Child
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import StartupError
 from tokenweir.shared.residency import Residency
@@ -32,6 +32,8 @@ class EngineProcess:
         #: Why the last attempt to load it failed, if it did.
         self.problem: str | None = None
         self.is_serving = False
+        self._has_died = False
+        self._child: Child | None = None
         self._attempted = asyncio.Event()
         self._backoff = self._not_before = 0.0
         self._life: asyncio.Task[None] | None = None
@@ -40,6 +42,13 @@ class EngineProcess:
     def seconds_to_retry(self) -> float:
         """How long a failure to load still stands."""
         return max(0, self._not_before - time.monotonic()) if self.problem else 0
+
+    @property
+    def is_down(self) -> bool:
+        """Whether it is being restarted, or looks as if it soon will be."""
+        if self.is_serving and self._child is not None:
+            return self._child.pulse.is_faltering
+        return self._has_died
 
     async def settled(self) -> None:
         """Wait until it is serving, or an attempt to load it has failed."""
@@ -53,7 +62,7 @@ class EngineProcess:
         assert self._life is not None
         if self.is_serving:
             log.info("Backend %s is unloading its model", self._name)
-        self.is_serving = False
+        self.is_serving = self._has_died = False
         self._life.cancel()
         return self._life
 
@@ -78,23 +87,24 @@ class EngineProcess:
                 if process is not None:
                     await self._watch(process)
 
-    async def _launch(self, stack: contextlib.AsyncExitStack) -> Process:
+    async def _launch(self, stack: contextlib.AsyncExitStack) -> Child:
         options = json.dumps(dataclasses.asdict(self._options), default=str)
         async with self._residency.loading:
             if self._residency.unloading:
                 await asyncio.wait(self._residency.unloading)
             log.info("Backend %s is loading %s", self._name, self._options.model)
-            process = await child.spawn("tokenweir.engine", self._socket_path, options, stdout=PIPE)
-            stack.push_async_callback(child.kill, process)
+            process = await Child.spawn("tokenweir.engine", self._socket_path, options, stdout=PIPE)
+            stack.push_async_callback(process.end)
             assert process.stdout is not None
             report = json.loads(await process.stdout.readline() or "{}")
         if "device" not in report:
-            ending = await child.ending(process)
+            ending = await asyncio.shield(process.ending)
             raise StartupError(report.get("error") or f"the engine {ending} while loading")
         if not self._options.preload:
             log.info("Backend %s has loaded its model, %s", self._name, report["device"])
         self.device, self.context = report["device"], report["context"]
         self.is_serving, self.problem = True, None
+        self._child, self._has_died = process, False
         return process
 
     def _fail(self, problem: str) -> None:
@@ -105,10 +115,10 @@ class EngineProcess:
         self._backoff = min(max(2 * self._backoff, 1), _MAX_BACKOFF)
         self._not_before = time.monotonic() + self._backoff
 
-    async def _watch(self, process: Process) -> None:
+    async def _watch(self, process: Child) -> None:
         started = time.monotonic()
-        ending = await child.ending(process)
-        self.is_serving = False
+        ending = await asyncio.shield(process.ending)
+        self.is_serving, self._has_died = False, True
         if time.monotonic() - started > _STABLE_AFTER:
             self._backoff = 0.0
         log.error(

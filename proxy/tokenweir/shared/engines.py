@@ -56,7 +56,7 @@ class HostedEngine:
         process = self._process
         is_due = self._options.preload and (self._residency.holds(process) or not process.device)
         is_ready = process.is_serving if is_due else not process.seconds_to_retry
-        return EngineState(is_ready, process.device, process.context)
+        return EngineState(is_ready and not process.is_down, process.device, process.context)
 
     async def preload(self) -> None:
         # After a reload, a model that was unloaded for idleness stays so.
@@ -67,11 +67,14 @@ class HostedEngine:
                 raise StartupError(f"backend {self._name}: {self._process.problem}") from None
         self._note_use()
 
-    async def use(self) -> Lease:
+    async def use(self, has_fallback: bool = False) -> Lease:
         """Wait until it is serving. It then stays loaded until the lease is released."""
         # First, so that a model that cannot load does not push out one that can.
         if self._process.seconds_to_retry:
             raise self._load_failure()
+        if has_fallback and self._process.is_down:
+            message = f"The engine of backend {self._name} has stopped, and is being restarted."
+            raise Unreachable(message, 503, code="model_loading", headers={"Retry-After": "1"})
         await self._residency.enter(self._process)
         try:
             await self._process.settled()

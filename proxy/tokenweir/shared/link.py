@@ -8,6 +8,7 @@ import socket
 import struct
 from typing import Any, Self
 
+from tokenweir.child import Pulse
 from tokenweir.errors import Failure
 from tokenweir.shared.lease import Lease
 
@@ -22,6 +23,7 @@ class Link:
         self._asked: dict[int, asyncio.Future[tuple[str, Any]]] = {}
         self._answering: dict[int, asyncio.Task[None]] = {}
         self._lent: dict[int, Lease] = {}
+        self._has_heard = self._is_silent = False
         #: The async methods of what the other side serves.
         self.other_side: Any = _StandIn(self)
 
@@ -35,6 +37,7 @@ class Link:
             while True:
                 (size,) = _SIZE.unpack(await self._reader.readexactly(_SIZE.size))
                 self._receive(served, *pickle.loads(await self._reader.readexactly(size)))
+                self._has_heard, self._is_silent = True, False
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
         finally:
@@ -44,9 +47,25 @@ class Link:
             for number in list(self._asked):
                 self._receive(served, "raised", number, _gone())
 
+    async def fail_calls_in_silence(self) -> None:
+        """For when the other side sends something every few seconds, unless it is frozen."""
+
+        def take_beat() -> bool:
+            has_heard, self._has_heard = self._has_heard, False
+            return has_heard
+
+        while True:
+            await Pulse(take_beat).stopped()
+            self._is_silent = True
+            for number in list(self._asked):
+                self._send("release", number, ())
+                self._receive(None, "raised", number, _silent())
+
     async def ask(self, method: str, *arguments: object) -> Any:
         if self._writer.is_closing():
             raise _gone()
+        if self._is_silent:
+            raise _silent()
         number = next(self._numbers)
         self._asked[number] = answer = asyncio.get_running_loop().create_future()
         self._send("call", number, (method, arguments))
@@ -108,3 +127,7 @@ class _StandIn:
 
 def _gone() -> Failure:
     return Failure("One of the proxy's processes has ended.", 503, code="internal_error")
+
+
+def _silent() -> Failure:
+    return Failure("The proxy's main process is not answering.", 503, code="internal_error")

@@ -152,3 +152,25 @@ async def test_a_model_that_moves_is_followed(proxy, upstream, other, two, monke
     async with asyncio.timeout(20):
         while not other.requests:
             await client.chat()
+
+
+@pytest.mark.parametrize("routes", [[], [{"model": "m", "backend": "a"}]])
+async def test_an_unknown_path_is_a_404_about_the_path(proxy, two, routes):
+    client = await proxy(backends=two, routes=routes)
+    result = await client.get("/favicon.ico")
+    assert (result.status, result.error["code"]) == (404, "unknown_url")
+    assert "GET /favicon.ico" in result.error["message"]
+    assert "No model was named" in (await client.chat(model=None)).error["message"]
+
+
+async def test_a_key_is_shown_no_name_that_it_may_not_use(proxy, upstream, other):
+    upstream.lists("mine", "secret", parent="secret", root="/secret", aliases=["secret"])
+    other.pages["/v1/models"] = 500
+    backends = {"a": {"url": upstream.url}, "secret-cloud": {"url": other.url}}
+    client = await proxy(backends=backends, keys={"k": {"key": "k" * 20, "models": ["mi*"]}})
+    key = {"Authorization": "Bearer " + "k" * 20}
+    listing = await client.get("/v1/models", headers=key)
+    missing = await client.post(CHAT, REQUEST | {"model": "mist"}, headers=key)
+    for result in (listing, missing):
+        assert b"mine" in result.body
+        assert b"secret" not in result.body

@@ -73,6 +73,9 @@ def is_blank(json: Any) -> bool:
             return False
         if _says_something(choice, _CHOICE_PARTS):
             return False
+        # vLLM, whose choices have a `stop_reason`, gives its fingerprint only once.
+        if "stop_reason" in choice and json.get("system_fingerprint"):
+            return False
     return not _says_something(json, _ENVELOPE)
 
 

@@ -1,12 +1,12 @@
 """Measure a reply as it passes: its tokens, its timing, and whether it came to a proper end."""
 
-import re
 from typing import Any
 
 import msgspec
 
-from tokenweir import jsonio
+from tokenweir import counts, jsonio
 from tokenweir.content import carries_output, choice_has_output, choices_of, reports_error
+from tokenweir.counts import BYTES_PER_TOKEN, SEVERAL_TOKENS, Counts, as_count, estimate_chunk
 from tokenweir.endpoints import GENERATING
 from tokenweir.event import Event
 from tokenweir.exchange import Exchange
@@ -16,17 +16,8 @@ from tokenweir.series import Buckets
 
 Json = dict[str, Any]
 _LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop")
-_BYTES_PER_TOKEN = 4
-
-
-class _OnlyUsage(msgspec.Struct):
-    usage: Json | None = None
-
-
-_only_usage = msgspec.json.Decoder(_OnlyUsage).decode
-_USAGE = rb'("usage": ?\{[^{}]{0,300}\})'
-_USAGE_FIRST = re.compile(rb"\{[^{\[]{0,300},\s?" + _USAGE)
-_USAGE_LAST = re.compile(rb",\s?" + _USAGE + rb"[^{}\]]*\}\s*$")
+# Beyond this many bytes, a whole reply is not parsed for the meter's sake.
+_LARGE_REPLY = 2**20
 
 
 class _Delta(msgspec.Struct, gc=False, frozen=True):
@@ -70,6 +61,8 @@ class Meter:
         self._last_output_at = 0.0
         self._timed_tokens = 0
         self._first_chunk_tokens = 0
+        #: Of a Messages stream, whose events each report a part of it.
+        self._usage_so_far: Json = {}
 
     def is_complete(self, end_was_marked: bool) -> bool:
         """Whether a stream that has ended without `[DONE]` is a finished one.
@@ -102,30 +95,31 @@ class Meter:
         self._saw_ending = True
 
     def see_reply(self, reply: Reply) -> None:
-        if reply.status >= 300 or self._endpoint in ("models", "other"):
+        if reply.status >= 300 or not _may_cost_tokens(self._exchange):
             return
+        stats, data, size = self._stats, reply._bytes or b"", None
         if self._endpoint not in GENERATING:
-            # An embeddings reply holds millions of numbers, and its usage is at one end.
-            data = reply._bytes or b""
-            found = _USAGE_FIRST.match(data) or _USAGE_LAST.search(data[-400:])
-            try:
-                usage = _only_usage(b"{%b}" % found[1] if found else data).usage
-            except msgspec.DecodeError:
-                return
-            self._take_input(usage or {})
+            json, _ = counts.outline(counts.usage_at_either_end(data) or data)
+            stats.input_tokens = counts.input_in_headers(reply.headers)
+            stats.output_tokens = self._take_input(counts.read_counts(json)) or 0
             return
-        json = reply._peek()
+        if len(data) > _LARGE_REPLY:
+            json, size = counts.outline(data)
+        else:
+            json = reply._peek()
         if not json or not isinstance(json, dict):
             return
         self._saw_ending = True
         self.saw_error = reports_error(json)
-        self._stats.has_output = carries_output(json)
-        tokens = self._read_counts(json)
-        if tokens is None and self._stats.has_output:
-            said = [choice.get("message") or choice.get("text") for choice in choices_of(json)]
-            tokens = _text_size(said or json.get("content") or json.get("output"))
-            self._stats.estimated = True
-        self._stats.output_tokens = tokens or 0
+        stats.has_output = carries_output(json)
+        tokens = self._take_input(counts.read_counts(json))
+        # From a server, zeros beside an output mean that it did not count.
+        is_uncounted = tokens is None or (tokens == 0 and self._exchange.backend is not None)
+        if is_uncounted and stats.has_output:
+            tokens = max(1, (size or _size_of_output(json)) // BYTES_PER_TOKEN)
+            stats.input_tokens = stats.input_tokens or None
+            stats.estimated = True
+        stats.output_tokens = tokens or 0
 
     def see_token(self, event: Event, now: float) -> bool:
         """Count it if it just goes on with a choice's text. Any other is for `see_event`."""
@@ -137,20 +131,21 @@ class Meter:
             return False
         (choice,) = chunk.choices
         delta = choice.delta
-        if (
-            not (delta.content or delta.reasoning_content or delta.reasoning or choice.text)
-            or choice.finish_reason
-            or chunk.error
-            or choice.index not in self._flowing
-        ):
+        text = delta.content or delta.reasoning_content or delta.reasoning or choice.text
+        if not text or choice.finish_reason or chunk.error or choice.index not in self._flowing:
             return False
         self._last_choice = event._continues = choice.index
         stats = self._stats
         stats.estimated = True
         stats.output_tokens = total = stats.output_tokens + 1
-        if chunk.usage or chunk.timings:
-            counts = {"timings": chunk.timings} if chunk.timings else {}
-            self._take_running_counts({"choices": [], "usage": chunk.usage, **counts}, True)
+        if chunk.usage and stats.input_tokens and (tokens := counts.running_output(chunk.usage)):
+            self._tokens_by_choice[choice.index] = tokens
+            stats.output_tokens, stats.estimated = sum(self._tokens_by_choice.values()), False
+        elif chunk.usage or chunk.timings:
+            timings = {"timings": chunk.timings} if chunk.timings else {}
+            self._take_running_counts({"choices": [], "usage": chunk.usage, **timings}, True)
+        elif len(text) >= SEVERAL_TOKENS:
+            stats.output_tokens += estimate_chunk(text) - 1
         elif now is self._last_output_at and (gaps := self.gaps):
             # It came in the same read as the last, so its gap is zero.
             gaps.counts[0] += 1
@@ -163,32 +158,37 @@ class Meter:
     def see_event(self, event: Event, now: float) -> None:
         chunk = event._peek()
         choices = chunk.get("choices")
-        output = False
+        output, may_report = 0, "usage" in chunk or "timings" in chunk or not choices
         if choices and type(choices) is list:
             for choice in choices:
                 if type(choice) is dict:
-                    self._last_choice = index = _count(choice.get("index")) or 0
+                    self._last_choice = index = as_count(choice.get("index")) or 0
                     if choice.get("finish_reason"):
-                        self._is_finished[index] = True
+                        self._is_finished[index] = may_report = True
                     else:
                         self._is_finished.setdefault(index, False)
+                    may_report = may_report or "usage" in choice
                     if choice_has_output(choice):
-                        output = True
+                        output += estimate_chunk(choice.get("delta") or choice.get("text"))
                         self._flowing.add(index)
         else:
-            output = carries_output(chunk)
+            if carries_output(chunk):
+                is_audio = str(chunk.get("type")).endswith("audio.delta")
+                output = (
+                    1 if is_audio else estimate_chunk(chunk.get("delta") or chunk.get("content"))
+                )
             self._saw_other_event |= event._bytes is not None
             if "stop" in chunk and "index" in chunk:
-                self._is_finished[_count(chunk["index"]) or 0] = chunk["stop"] is True
+                self._is_finished[as_count(chunk["index"]) or 0] = chunk["stop"] is True
             elif chunk.get("stop") is True or chunk.get("type") in _LAST_EVENTS:
                 self._saw_ending = True
         stats = self._stats
         if output:
             stats.has_output = stats.estimated = True
-            stats.output_tokens += 1
+            stats.output_tokens += output
         elif event.is_error:
             self.saw_error = True
-        if "usage" in chunk or "timings" in chunk or not choices:
+        if may_report:
             self._take_running_counts(chunk, of_one_choice=bool(choices))
         if output:
             self._time_output(now)
@@ -209,18 +209,24 @@ class Meter:
 
     def _take_running_counts(self, chunk: Json, of_one_choice: bool) -> None:
         stats = self._stats
-        if chunk.get("type") == "message_start":
+        kind = chunk.get("type")
+        if kind in ("message_start", "message_delta"):
+            usage = counts.usage_in(chunk)
+            self._usage_so_far |= {name: value for name, value in usage.items() if value}
+            chunk = {"usage": self._usage_so_far}
+        reported = counts.read_counts(chunk)
+        tokens = self._take_input(reported)
+        if kind == "message_start":
             # Its output count is a placeholder.
-            self._read_counts(_object(chunk.get("message")))
+            self._usage_so_far.pop("output_tokens", None)
             return
-        tokens = self._read_counts(_object(chunk.get("response")) or chunk)
         # Some servers fill every chunk's usage with zeros.
         if tokens is None or (tokens == 0 and self._stats.has_output):
             return
         # With n > 1, running counts and all of llama.cpp's are for one choice; others are totals.
-        index = self._last_choice if "choices" in chunk else _count(chunk.get("index")) or 0
+        index = self._last_choice if "choices" in chunk else as_count(chunk.get("index")) or 0
         running = index in self._tokens_by_choice or not self._is_finished.get(index)
-        if "timings" in chunk or "tokens_predicted" in chunk or (of_one_choice and running):
+        if reported.is_of_choice or (of_one_choice and running):
             self._tokens_by_choice[index] = tokens
             tokens = sum(self._tokens_by_choice.values())
         elif stats.estimated and self.gaps and tokens > self._first_chunk_tokens:
@@ -228,48 +234,30 @@ class Meter:
         stats.output_tokens = tokens
         stats.estimated = False
 
-    def _read_counts(self, json: Json) -> int | None:
-        """Note the input counts that `json` reports, and return its output count."""
+    def _take_input(self, reported: Counts) -> int | None:
+        """Note the input counts, and return the output count."""
         stats = self._stats
-        if usage := _object(json.get("usage")):
-            self._take_input(usage)
-            return _count(usage.get("completion_tokens", usage.get("output_tokens")))
-        timings = _object(json.get("timings"))
-        if (computed := _count(timings.get("prompt_n"))) is not None:
-            stats.cached_tokens = _count(timings.get("cache_n"))
-            stats.input_tokens = computed + (stats.cached_tokens or 0)
-        stats.input_tokens = _count(json.get("tokens_evaluated")) or stats.input_tokens
-        return _count(json.get("tokens_predicted", timings.get("predicted_n")))
+        # In a stream, a zero stands for a count that is yet to come.
+        if reported.input or (reported.input == 0 and self._saw_ending):
+            stats.input_tokens = reported.input or stats.input_tokens or 0
+        if reported.cached is not None:
+            stats.cached_tokens = reported.cached or stats.cached_tokens or 0
+        return reported.output
 
-    def _take_input(self, usage: Json) -> None:
-        stats = self._stats
-        tokens = _count(usage.get("prompt_tokens", usage.get("input_tokens")))
-        if tokens is None:
-            return
-        details = _object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
-        cached = _count(details.get("cached_tokens"))
-        if self._endpoint == "messages":
-            # Anthropic's input_tokens leaves out what the cache read or wrote.
-            cached = _count(usage.get("cache_read_input_tokens"))
-            tokens += (cached or 0) + (_count(usage.get("cache_creation_input_tokens")) or 0)
-        stats.input_tokens = tokens or stats.input_tokens or 0
-        if cached is not None:
-            stats.cached_tokens = cached
+
+def _may_cost_tokens(exchange: Exchange) -> bool:
+    """A stored reply that is fetched or cancelled shows its usage again."""
+    if exchange.endpoint != "other":
+        return exchange.endpoint != "models"
+    return exchange.method == "POST" and not exchange.path.endswith("/cancel")
 
 
 def _choices_asked_for(body: Json) -> int:
     prompt = body.get("prompt")
     is_batch = isinstance(prompt, list) and not any(isinstance(each, int) for each in prompt)
-    return (_count(body.get("n")) or 1) * (len(body["prompt"]) if is_batch else 1)
+    return (as_count(body.get("n")) or 1) * (len(body["prompt"]) if is_batch else 1)
 
 
-def _object(value: Any) -> Json:
-    return value if type(value) is dict else {}
-
-
-def _count(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 2**53 else None
-
-
-def _text_size(said: Any) -> int:
-    return max(1, len(jsonio.dumps(said)) // _BYTES_PER_TOKEN)
+def _size_of_output(json: Json) -> int:
+    said = [choice.get("message") or choice.get("text") for choice in choices_of(json)]
+    return len(jsonio.dumps(said or json.get("content") or json.get("output")))

@@ -17,16 +17,34 @@ async def list_models(router: Router, exchange: Exchange) -> StoredAnswer:
     """Answer /v1/models or /v1/models/ID."""
     wanted = exchange.path[len("/v1/models/") :]
     entries = await _merged_models(router, exchange.headers)
-    entries = [entry for entry in entries if router.may_see(entry["id"], exchange)]
-    json: Any = {"object": "list", "data": entries}
+    shown = [
+        _without_hidden_names(entry, router, exchange)
+        for entry in entries
+        if router.may_see(entry["id"], exchange)
+    ]
+    json: Any = {"object": "list", "data": shown}
     if wanted:
-        json = next((entry for entry in entries if entry["id"] == wanted), None)
+        names = [wanted, *(pool.listed_as(wanted) for pool in router.pools.values())]
+        json = next((entry for name in names for entry in shown if entry["id"] == name), None)
         is_backend = wanted in router.pools and not router.routes
         if json is None and is_backend and router.may_see(wanted, exchange):
             json = router.pools[wanted].entry(wanted)
         if json is None:
             raise router.not_found(wanted, exchange)
     return StoredAnswer(200, Headers({"Content-Type": "application/json"}), jsonio.dumps(json))
+
+
+def _without_hidden_names(
+    entry: dict[str, Any], router: Router, exchange: Exchange
+) -> dict[str, Any]:
+    """An adapter's or an alias's entry also names the models behind it."""
+    entry = dict(entry)
+    for member in ("parent", "root"):
+        if isinstance(entry.get(member), str) and not router.may_see(entry[member], exchange):
+            del entry[member]
+    if isinstance(aliases := entry.get("aliases"), list):
+        entry["aliases"] = [name for name in aliases if router.may_see(str(name), exchange)]
+    return entry
 
 
 async def _merged_models(router: Router, client: Headers) -> list[dict[str, Any]]:
@@ -44,7 +62,8 @@ async def _merged_models(router: Router, client: Headers) -> list[dict[str, Any]
     for model in dict.fromkeys([*aliases, *(model for _, model in described)]):
         if route := router.match(model):
             stop = route.destinations[0]
-            entry = described.get((stop.backend, stop.upstream_model or model))
+            listed_as = router.pools[stop.backend].listed_as(stop.upstream_model or model)
+            entry = described.get((stop.backend, listed_as or ""))
             if entry or model in aliases:
                 merged.append({**(entry or router.pools[stop.backend].entry(model)), "id": model})
     return merged

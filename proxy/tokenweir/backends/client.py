@@ -165,10 +165,14 @@ class Client:
     def _failure(self, error: Exception) -> Failure:
         """In our own words, since aiohttp's may quote the URL or the headers."""
         name = self._path.name
+        if isinstance(error, aiohttp.ClientConnectorError) and (
+            exhausted := transport.exhaustion(name, error.os_error)
+        ):
+            return exhausted
         if isinstance(error, _NEVER_SENT):
             return transport.unreachable(name, _reason(error))
         if isinstance(error, aiohttp.SocketTimeoutError):
-            return Failure(f"{name} was slow to say what it is.", 504, code="backend_timeout")
+            return transport.slow_probe(name)
         if isinstance(error, TimeoutError):
             return transport.too_slow(name, self._timeouts.first_byte)
         if isinstance(error, aiohttp.WSServerHandshakeError):

@@ -31,6 +31,12 @@ class Connection:
         self._client = Client(self._path, config)
         self._lean = LeanClient(self._path, config)
         self.open_answers = 0
+        self.connect_timeout = config.timeouts.connect
+
+    @property
+    def breaks(self) -> int:
+        """While this stays the same, so does the server, as far as connections can show."""
+        return self._lean.breaks
 
     async def request(
         self,

@@ -31,6 +31,8 @@ class LeanClient:
         self._open: set[Wire] = set()
         self._addresses: asyncio.Task[Any] | None = None
         self._look_up_after = 0.0
+        #: How often the last open connection has ended. A server that is replaced ends them all.
+        self.breaks = 0
 
     async def post(self, url: URL, sent: Headers, body: bytes) -> tuple[Answer, str]:
         """The answer, and its Content-Encoding."""
@@ -75,8 +77,8 @@ class LeanClient:
                     _, wire = await loop.create_connection(new_wire, sock=connected)
         except OSError as error:
             self._look_up_after = 0.0
-            reason = transport.why_no_connection(error)
-            raise transport.unreachable(self._path.name, reason) from None
+            name, reason = self._path.name, transport.why_no_connection(error)
+            raise transport.exhaustion(name, error) or transport.unreachable(name, reason) from None
         if not wire.is_lost:
             self._open.add(wire)
         return wire
@@ -93,6 +95,7 @@ class LeanClient:
     def _forget(self, wire: Wire) -> None:
         self._free.pop(wire, None)
         self._open.discard(wire)
+        self.breaks += not self._open
 
     def close(self) -> None:
         for wire in list(self._open):

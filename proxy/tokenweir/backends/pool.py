@@ -1,7 +1,6 @@
 """A backend: its replicas, their health, and the models that it lists."""
 
 import asyncio
-import contextlib
 import logging
 from typing import Any
 
@@ -14,6 +13,7 @@ from tokenweir.backends.embedded import Engine
 from tokenweir.backends.mock import MockReplica
 from tokenweir.backends.mock_options import MockOptions
 from tokenweir.backends.replica import Replica
+from tokenweir.backends.transport import Exhausted
 from tokenweir.config import Config, UpstreamOptions
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import Failure
@@ -49,7 +49,10 @@ class Pool:
             self.replicas = [MockReplica(name, options, config)]
         else:
             self.replicas = [self._upstream(options, address) for address in options.addresses]
-            self.declared_models, self.retries = options.models, options.retries
+            # Azure lists nothing under a deployment's URL.
+            deployments = filter(None, (address.deployment for address in options.addresses))
+            self.declared_models = list(dict.fromkeys([*options.models, *deployments]))
+            self.retries = options.retries
             self._balancer = Balancer(options.balance)
         self.holds_key = any(replica.holds_key for replica in self.replicas)
 
@@ -57,7 +60,8 @@ class Pool:
         proxy = options.proxies[address.url]
         connection = Connection(self.name, self._config, tls=options.tls, proxy=proxy, pinned=at)
         replica = Replica(self.name, address, connection, options.api_key, options.dialect, at)
-        replica.health_path = options.health_path
+        replica.health_path, replica.headers = options.health_path, options.headers
+        replica.holds_key |= bool(options.headers)
         return replica
 
     async def start(self, hub: Hub, has_fallback: bool) -> None:
@@ -121,6 +125,11 @@ class Pool:
     def serves(self, model: str) -> bool:
         return model in self.declared_models or model in self.listed_models
 
+    def listed_as(self, model: str) -> str | None:
+        """Ollama and Gemini list a model under a longer name than the one that people use."""
+        names = (model, f"{model}:latest", f"models/{model}")
+        return next((name for name in names if self.serves(name)), None)
+
     def in_order(self, replicas: list[Replica], body: dict[str, Any]) -> list[Replica]:
         return self._balancer.order(replicas, body) if len(replicas) > 1 else replicas
 
@@ -136,7 +145,7 @@ class Pool:
         """Where replicas differ on a model's context, the shortest is all that can be promised."""
         merged: dict[str, dict[str, Any]] = {}
         for entry in (entry for listing in listings for entry in models_in(listing)):
-            kept = merged.setdefault(entry["id"], dict(entry))
+            kept = merged.setdefault(entry["id"], self.entry(entry["id"]) | entry)
             if lengths := [n for n in (_context_of(entry), _context_of(kept)) if n]:
                 kept["max_model_len"] = min(lengths)
         self.listing_failed = not any(listing.status == 200 for listing in listings)
@@ -156,13 +165,17 @@ async def _keep_checking(replica: Replica, options: UpstreamOptions) -> None:
 
 
 async def _listing(replica: Replica, client: Headers) -> Reply | None:
-    with contextlib.suppress(Failure):
-        return await replica.get("/v1/models", client)
-    return None
+    try:
+        return await replica.listing(client)
+    except Exhausted:
+        raise
+    except Failure:
+        return None
 
 
 def _context_of(entry: dict[str, Any]) -> int | None:
     """As vLLM and SGLang, Dynamo, hosted APIs or llama.cpp report it."""
     meta = entry["meta"] if isinstance(entry.get("meta"), dict) else {}
-    spellings = [entry.get(name) for name in ("max_model_len", "context_window", "context_length")]
+    names = ("max_model_len", "context_window", "context_length", "max_input_tokens")
+    spellings = [entry.get(name) for name in names]
     return next((n for n in (*spellings, meta.get("n_ctx")) if type(n) is int and n > 0), None)

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import time
+from urllib.parse import quote
 
 from yarl import URL
 
 from tokenweir import headers
+from tokenweir.backends import dialects, hosts, transport
 from tokenweir.backends.address import Address
 from tokenweir.backends.answer import Answer
 from tokenweir.backends.connection import Connection
-from tokenweir.backends.dialects import recognise
 from tokenweir.backends.standing import Standing
+from tokenweir.backends.transport import Exhausted
 from tokenweir.endpoints import Target
 from tokenweir.errors import Failure, Unreachable
 from tokenweir.headers import Headers
@@ -20,6 +22,13 @@ from tokenweir.upload import Upload
 
 log = logging.getLogger("tokenweir")
 _PROBE_TIMEOUT = 3.0
+_LARGEST_PROBE_REPLY = 16 * 2**20
+_MOST_PAGES = 50
+# A draining SGLang says so at once. A healthy one generates a token first, which takes a second
+# or, behind a long prompt, much more.
+_WAIT_FOR_DRAINING = 0.5
+_MODELS = "/v1/models"
+_ANTHROPIC_VERSION = "2023-06-01"
 # A server can be swapped between two requests with no outage that we notice.
 _TRUST_DIALECT = 60.0
 _RETRY_UNKNOWN_DIALECT = 10.0
@@ -41,12 +50,18 @@ class Replica:
         self.pinned = pinned
         self.url: str | None = str(URL(address.url).with_host(pinned)) if pinned else address.url
         self.standing = Standing(f"Backend {backend_name} at {self.url}")
-        self.health_path = "/v1/models"
+        self.health_path = _MODELS
+        #: The config's, which replace a request's own.
+        self.headers: dict[str, str] = {}
         self.holds_key = bool(api_key or address.basic_auth or address.query)
         #: Requests on their way here that have no answer yet.
         self.in_flight = 0
         self._connection = connection
         self._api_key = api_key
+        self._is_like_azure = address.is_like_azure
+        self._is_like_anthropic = hosts.is_anthropic(address.url)
+        if dialect == "auto":
+            dialect = dialects.by_address(address) or dialect
         self._dialect_is_set = dialect != "auto"
         self._dialect = dialect if self._dialect_is_set else None
         self._identify_after = 0.0
@@ -54,6 +69,10 @@ class Replica:
         self._probed_at = 0.0
         self._probe_failure: Unreachable | None = None
         self._key_was_refused = False
+        #: `Connection.breaks` when the server last said what it is; None if it then failed to.
+        self._known_at_break: int | None = None
+        self._checking: asyncio.Task[bool] | None = None
+        self._is_draining = False
 
     @property
     def load(self) -> int:
@@ -63,39 +82,135 @@ class Replica:
     async def send(
         self, method: str, target: Target, query: str, sent: Headers, body: bytes | Upload
     ) -> Answer:
-        if self._api_key and ("anthropic-version" in sent or target.endpoint == "messages"):
+        if target.endpoint == "models":
+            return await self._ask_for_models(method, target.wire_path, query, sent, body)
+        if self._api_key and target.endpoint == "messages":
             sent.setdefault("x-api-key", self._api_key)
         return await self._request(method, target.wire_path, query, sent, body)
 
-    async def get(self, path: str, client: Headers) -> Reply:
+    def add_own_headers(self, sent: Headers) -> None:
+        """The config's headers, and its key wherever this kind of server looks for one."""
+        if self.headers:
+            sent.update(self.headers)
+        if self._is_like_anthropic:
+            sent.setdefault("anthropic-version", _ANTHROPIC_VERSION)
+        if key := self._api_key:
+            sent.setdefault("Authorization", f"Bearer {key}")
+            if "anthropic-version" in sent:
+                sent.setdefault("x-api-key", key)
+            # A token from Entra ID is a JWT, which Azure takes only as a Bearer token.
+            if self._is_like_azure and not key.startswith("eyJ"):
+                sent.setdefault("api-key", key)
+        elif self.address.basic_auth:
+            sent.setdefault("Authorization", self.address.basic_auth)
+
+    async def _ask_for_models(
+        self,
+        method: str,
+        path: str,
+        query: str,
+        sent: Headers,
+        body: bytes | Upload,
+        patience: float | None = None,
+    ) -> Answer:
+        """In Anthropic's way only after a refusal: to that, some gateways list other things."""
+        again = sent.copy()
+        answer = await self._request(method, path, query, sent, body, patience)
+        may_try = self.holds_key and "anthropic-version" not in sent and isinstance(body, bytes)
+        if not (may_try and answer.status in (400, 401, 403)):
+            return answer
+        answer.close()
+        again["anthropic-version"] = _ANTHROPIC_VERSION
+        answer = await self._request(method, path, query, again, body, patience)
+        self._is_like_anthropic |= answer.status == 200
+        return answer
+
+    async def get(self, path: str, client: Headers, query: str = "") -> Reply:
         """Ask the server about itself, with the headers that a gateway before it may want."""
         sent = headers.for_probe(client, with_credentials=not self.holds_key)
-        answer = await self._request("GET", path, "", sent, b"", _PROBE_TIMEOUT)
+        ask = self._ask_for_models if path == _MODELS else self._request
+        name = f"Backend {self.backend_name}"
         try:
-            return Reply._from_wire(await answer.read_all(), answer.status, answer.headers)
-        finally:
-            answer.close()
+            async with asyncio.timeout(self._connection.connect_timeout + _PROBE_TIMEOUT):
+                answer = await ask("GET", path, query, sent, b"", _PROBE_TIMEOUT)
+            try:
+                async with asyncio.timeout(_PROBE_TIMEOUT):
+                    body = await answer.read_all(_LARGEST_PROBE_REPLY)
+            finally:
+                answer.close()
+        except TimeoutError:
+            raise transport.slow_probe(name) from None
+        if len(body) > _LARGEST_PROBE_REPLY:
+            raise Failure(f"{name} said too much about itself.", 502, code="backend_error")
+        return Reply._from_wire(body, answer.status, answer.headers)
+
+    async def listing(self, client: Headers) -> Reply:
+        """Its /v1/models, with all the pages that Anthropic's API cuts it into."""
+        page = await self.get(_MODELS, client)
+        if not (after := _next_page(page)):
+            return page
+        models, size = dialects.models_in(page), 0
+        deadline = time.monotonic() + _PROBE_TIMEOUT
+        for _ in range(_MOST_PAGES):
+            page = await self.get(_MODELS, client, f"limit=1000&after_id={quote(after, safe='')}")
+            if page.status != 200:
+                return page
+            models += dialects.models_in(page)
+            size += len(page._bytes or b"")
+            last, after = after, _next_page(page)
+            if not after or after == last:
+                return Reply({"data": models})
+            if size > _LARGEST_PROBE_REPLY or time.monotonic() > deadline:
+                break
+        message = f"Backend {self.backend_name} did not come to the end of its models."
+        raise Failure(message, 502, code="backend_error")
 
     async def is_ready(self) -> bool:
-        return await self.check()
+        """Those who ask at the same time share one check."""
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.create_task(self.check())
+        check = self._checking
+        await asyncio.wait([check])  # Which leaves it running if this caller is cancelled.
+        return not check.cancelled() and check.result()
 
     async def check(self) -> bool:
         """Any answer short of a 5xx passes, since the server may want a key that we lack."""
         passed = was_slow = False
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT):
-                passed = (await self.get(self.health_path, Headers())).status < 500
+                reply = await self.get(self.health_path, Headers())
+            passed = reply.status < 500 and not await self._is_draining_sglang(reply)
+        except Exhausted:
+            return self.standing.is_up
         except (Failure, TimeoutError) as error:
             was_slow = not isinstance(error, Failure) or error.status == 504
         self.standing.note_check(passed, was_slow)
         return passed
 
+    async def _is_draining_sglang(self, listing: Reply) -> bool:
+        """It goes on listing its models while it starts or drains."""
+        if self.health_path != _MODELS or not (
+            self._dialect == "sglang" or dialects.owners_in(listing) == {"sglang"}
+        ):
+            return False
+        try:
+            async with asyncio.timeout(_PROBE_TIMEOUT if self._is_draining else _WAIT_FOR_DRAINING):
+                self._is_draining = (await self.get("/health", Headers())).status >= 500
+        except (Failure, TimeoutError) as error:
+            if isinstance(error, Failure) and error.status != 504:
+                raise
+            self._is_draining = False
+        return self._is_draining
+
     async def identify(self, client: Headers, insist: bool = True) -> str | None:
         """The server's dialect. Unless told to `insist`, a recent failure to learn it stands."""
-        now = time.monotonic()
-        if self._dialect_is_set or (self._dialect and self._identifying.locked()):
+        if self._dialect_is_set:
             return self._dialect
-        if now < self._identify_after and (self._dialect or not insist):
+        now = time.monotonic()
+        may_be_another = insist and self._known_at_break not in (None, self._connection.breaks)
+        if self._dialect and self._identifying.locked() and not may_be_another:
+            return self._dialect
+        if now < self._identify_after and (self._dialect or not insist) and not may_be_another:
             return self._dialect
         async with self._identifying:
             # Those who waited for a probe share its result, unless only its key was at fault.
@@ -108,18 +223,24 @@ class Replica:
 
     async def _probe(self, client: Headers) -> None:
         found, self._key_was_refused, self._probe_failure = None, False, None
+        breaks, is_silent = self._connection.breaks, False
         try:
-            listing = await self.get("/v1/models", client)
+            listing = await self.get(_MODELS, client)
             self._key_was_refused = listing.status == 401
-            found = await recognise(self.address.url, listing, lambda path: self.get(path, client))
+            found = await dialects.recognise(listing, lambda path: self.get(path, client))
         except Unreachable as failure:
             self._probed_at, self._probe_failure = time.monotonic(), failure
             raise
         except Failure:
-            pass
+            is_silent = True
+        if found == dialects.MIXED:
+            found = self._dialect = None
         if found and found != self._dialect:
             log.info("Backend %s at %s has the dialect %s", self.backend_name, self.url, found)
         self._dialect = found or self._dialect
+        if found or is_silent:
+            # A server that is too busy to answer is not made to, request after request.
+            self._known_at_break = breaks if found else None
         self._probed_at = time.monotonic()
         self._identify_after = self._probed_at + (
             _TRUST_DIALECT if self._dialect else _RETRY_UNKNOWN_DIALECT
@@ -134,13 +255,12 @@ class Replica:
         body: bytes | Upload,
         patience: float | None = None,
     ) -> Answer:
-        if self._api_key:
-            sent.setdefault("Authorization", f"Bearer {self._api_key}")
-        elif self.address.basic_auth:
-            sent.setdefault("Authorization", self.address.basic_auth)
+        self.add_own_headers(sent)
         url = self.address.join(path, query)
         try:
             answer = await self._connection.request(method, url, sent, body, patience)
+        except Exhausted:
+            raise
         except Failure as failure:
             if isinstance(failure, Unreachable):
                 self.standing.note_gone(failure.message)
@@ -156,4 +276,12 @@ class Replica:
         return answer
 
     async def close(self) -> None:
+        if self._checking is not None:
+            self._checking.cancel()
         await self._connection.close()
+
+
+def _next_page(listing: Reply) -> str | None:
+    json = listing._peek()
+    has_more = listing.status == 200 and isinstance(json, dict) and json.get("has_more") is True
+    return json["last_id"] if has_more and isinstance(json.get("last_id"), str) else None

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from tokenweir.backends.embedded import Engine
 from tokenweir.backends.pool import Pool
 from tokenweir.backends.replica import Replica
+from tokenweir.backends.transport import Exhausted
 from tokenweir.config import Config, Destination, Route
 from tokenweir.errors import Reject, StartupError
 from tokenweir.exchange import Exchange
@@ -28,7 +29,7 @@ class Router:
         self.routes = config.routes
         self._direct = {name: Route([], [Destination(name)], config.chain) for name in self.pools}
         self._sole = next(iter(self._direct.values())) if len(self.pools) == 1 else None
-        self._listing: asyncio.Task[None] | None = None
+        self._listing: asyncio.Task[Exhausted | None] | None = None
         self._listed_at = 0.0
         #: Whether the model that a request names has no bearing on where it goes.
         self.is_trivial = self._sole is not None and not self.routes
@@ -48,7 +49,7 @@ class Router:
         """Whether the config or a backend names this model, rather than only a client."""
         return (
             model in self.pools
-            or any(pool.serves(model) for pool in self.pools.values())
+            or any(pool.listed_as(model) for pool in self.pools.values())
             or any(model in route.models for route in self.routes)
         )
 
@@ -61,11 +62,24 @@ class Router:
             return None
         if self._sole or model is None:
             return self._sole
-        serving = (name for name, pool in self.pools.items() if pool.serves(model))
-        return self._direct.get(next(serving, model) if model not in self.pools else model)
+        if model in self.pools:
+            return self._direct[model]
+        for has in (Pool.serves, Pool.listed_as):
+            for name, pool in self.pools.items():
+                if has(pool, model):
+                    return self._direct[name]
+        return None
 
     async def route(self, model: str | None, exchange: Exchange) -> Route:
         route = self.match(model)
+        if route is None and model is None and exchange.endpoint == "other":
+            if self._sole is None:
+                message = (
+                    f"There is no {exchange.method} {exchange.path[:200]} here. With several "
+                    "backends, such a path is passed on only if the request names a model."
+                )
+                raise Reject(message, 404, code="unknown_url")
+            return self._sole
         if not self.routes and not self._sole:
             age = time.monotonic() - self._listed_at
             if self._listing is None or (
@@ -73,19 +87,22 @@ class Router:
             ):
                 self._listing = asyncio.create_task(self._relist())
             if route is None:
-                await asyncio.shield(self._listing)
+                if exhausted := await asyncio.shield(self._listing):
+                    raise exhausted.with_traceback(None)
                 route = self.match(model)
-        if route is None and model is None and exchange.endpoint == "other":
-            route = self._sole
         if route is None:
             raise self.not_found(model, exchange)
         return route
 
-    async def _relist(self) -> None:
+    async def _relist(self) -> Exhausted | None:
         # With no client's headers: its key is for one of the backends, and we do not know which.
         upstreams = [pool for pool in self.pools.values() if not pool.is_embedded]
-        await asyncio.gather(*(pool.models(Headers()) for pool in upstreams))
+        try:
+            await asyncio.gather(*(pool.models(Headers()) for pool in upstreams))
+        except Exhausted as exhausted:
+            return exhausted
         self._listed_at = time.monotonic()
+        return None
 
     def may_see(self, model: str, exchange: Exchange) -> bool:
         key = self._keys.by_name.get(exchange.key_name or "")
@@ -101,7 +118,8 @@ class Router:
         shown = ", ".join(names[:_MODELS_IN_MESSAGE])
         more = " and more (see /v1/models)" if len(names) > _MODELS_IN_MESSAGE else ""
         if silent := [name for name, pool in self.pools.items() if pool.listing_failed]:
-            more += f"; the models of {', '.join(silent)} could not be listed"
+            known = [name for name in silent if self.may_see(name, exchange)]
+            more += f"; the models of {', '.join(known) or 'a backend'} could not be listed"
         problem = "No model was named" if model is None else f"There is no model {model[:200]!r}"
         return Reject(f"{problem}. The models are: {shown}{more}.", 404, "model", "model_not_found")
 

@@ -1,5 +1,6 @@
 """What the two HTTP clients have in common: the way to a server, and the words for failures."""
 
+import errno
 import functools
 import logging
 import os
@@ -20,6 +21,20 @@ KEEP_IDLE_CONNECTIONS = 4.0
 #: llama-server also closes one after each stream, having promised to keep it. A close that crossed
 #: our request shows within this time, and the request goes again. A later one is its own doing.
 CROSSING_TIME = 1.0
+
+
+_SHORTAGES: dict[int | None, str] = {
+    errno.EMFILE: "file descriptors (see ulimit -n)",
+    errno.ENFILE: "file descriptors (see the system's limit)",
+    errno.EADDRNOTAVAIL: "local ports, or has no address of the backend's IP version",
+    errno.EADDRINUSE: "local ports",
+    errno.ENOMEM: "memory",
+    errno.ENOBUFS: "memory",
+}
+
+
+class Exhausted(Unreachable):
+    """The proxy lacks what a connection needs, which says nothing about the server."""
 
 
 class Path(NamedTuple):
@@ -48,6 +63,19 @@ def seconds_to_keep(keep_alive: str) -> float:
     return min(KEEP_IDLE_CONNECTIONS, 0.8 * int(seconds[1])) if seconds else KEEP_IDLE_CONNECTIONS
 
 
+def exhaustion(name: str, error: OSError) -> Exhausted | None:
+    lacking = _SHORTAGES.get(error.errno)
+    try:
+        # Without a descriptor, a look-up fails as if the name were unknown.
+        socket.socket().close()
+    except OSError as own:
+        lacking = _SHORTAGES.get(own.errno)
+    if lacking is None:
+        return None
+    message = f"{name} was not contacted: the proxy has run out of {lacking}."
+    return Exhausted(message, 503, code="proxy_overloaded", headers={"Retry-After": "1"})
+
+
 def why_no_connection(error: OSError) -> str:
     if isinstance(error, socket.gaierror):
         return "its host name does not resolve"
@@ -64,6 +92,10 @@ def unreachable(name: str, reason: str) -> Unreachable:
 def too_slow(name: str, seconds: float) -> Failure:
     message = f"{name} did not answer within {seconds:g} s (timeouts.first_byte)."
     return Failure(message, 504, code="backend_timeout")
+
+
+def slow_probe(name: str) -> Failure:
+    return Failure(f"{name} was slow to say what it is.", 504, code="backend_timeout")
 
 
 def no_answer(name: str, instead: str) -> Failure:

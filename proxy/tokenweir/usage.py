@@ -71,9 +71,7 @@ class ExtraUsage:
             with contextlib.suppress(TimeoutError, StreamCut):
                 async with asyncio.timeout(_WAIT_FOR_USAGE):
                     data += await answer.read()
-        if (usage := _NO_CHOICES.search(data)) and (
-            found := _FINGERPRINT.search(data, usage.end())
-        ):
+        if found := _FINGERPRINT.search(data):
             with contextlib.suppress(ValueError):
                 self._fingerprint = msgspec.json.decode(found[1])
         return data
@@ -95,6 +93,7 @@ class ExtraUsage:
             return not self.hide_final or self._keep_rest(event)
         if has_counts and self.may_be_forced and not self._sent and not finishes:
             self.hide_running = self.hide_final = self.moves_fingerprint = False
+            self._fingerprint = None
         # llama.cpp puts timings on a choice's last chunk whether asked or not.
         stays = self.member == "timings" and finishes
         if self.hide_running and self.member in chunk and not stays:

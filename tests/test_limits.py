@@ -34,7 +34,9 @@ async def exchange_bytes(client, sent):
 
 
 def head(*lines):
-    return b"\r\n".join([b"POST /v1/chat/completions HTTP/1.1", b"Host: a", *lines, b"", b""])
+    return b"\r\n".join(
+        [b"POST /v1/chat/completions HTTP/1.1", b"Host: localhost", *lines, b"", b""]
+    )
 
 
 @pytest.mark.parametrize(("depth", "status"), [(MAX_DEPTH, 200), (MAX_DEPTH + 1, 400)])

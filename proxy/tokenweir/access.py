@@ -16,7 +16,8 @@ from tokenweir.upload import Upload
 
 
 def check_path(config: Config, request: web.BaseRequest, target: Target, holds_key: bool) -> None:
-    origins.check(config, request, holds_key)
+    if holds_key:
+        origins.guard_held_key(config, request)
     if target.climbs:
         raise Reject("A path must not contain '..'.", code="invalid_path")
     if not target.passthrough:

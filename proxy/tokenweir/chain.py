@@ -1,24 +1,25 @@
 """A chain of plugins: checked and ordered by pluggy once, then called as plain functions."""
 
 import asyncio
+import functools
 import inspect
 import logging
 import traceback
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import CoroutineType, FrameType
+from types import CoroutineType
 from typing import Any, NamedTuple
 
 import pluggy
 
 from tokenweir import hooks
 from tokenweir.errors import Failure, Reject, StartupError, suggest
-from tokenweir.event import Event
 from tokenweir.exchange import Backend, Exchange
-from tokenweir.reply import Reply
+from tokenweir.reply import Reply, check_status
 
 log = logging.getLogger("tokenweir")
 FINISH_TIMEOUT = 10.0
+_HOLD_UP_A_REQUEST = ("on_request", "on_pick", "on_forward", "on_response", "on_stream")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +38,12 @@ class Step(NamedTuple):
 
 
 class Chain:
-    def __init__(self, plugins: Sequence[Plugin]) -> None:
+    def __init__(self, plugins: Sequence[Plugin], timeout: float | None = None) -> None:
         """Raises ValueError when a plugin's hooks are not as the specification has them."""
         self.plugins = tuple(plugins)
+        #: How long a hook may keep a request waiting.
+        self.timeout = timeout
+        self.has_own_plugins = not all(plugin.built_in for plugin in plugins)
         manager = pluggy.PluginManager(hooks.PROJECT)
         manager.add_hookspecs(hooks)
         for position, plugin in enumerate(plugins):
@@ -57,10 +61,15 @@ class Chain:
             key=lambda impl: (not impl.tryfirst, impl.trylast, direction * int(impl.plugin_name)),
         )
         offered = tuple(inspect.signature(getattr(hooks, caller.name)).parameters)
-        return [
-            Step(self.plugins[int(impl.plugin_name)].name, _positional(impl, offered))
-            for impl in ordered
-        ]
+        steps = []
+        for impl in ordered:
+            plugin, call = self.plugins[int(impl.plugin_name)], _positional(impl, offered)
+            # The built-ins' waits have limits of their own, which spares them the timer.
+            may_hang = inspect.iscoroutinefunction(impl.function) and not plugin.built_in
+            if may_hang and self.timeout and caller.name in _HOLD_UP_A_REQUEST:
+                call = functools.partial(_in_time, plugin.name, caller.name, self.timeout, call)
+            steps.append(Step(plugin.name, call))
+        return steps
 
     async def inbound(self, hook: str, exchange: Exchange) -> Reply | None:
         """Run `on_request` or `on_forward`, up to the first plugin that answers."""
@@ -71,7 +80,8 @@ class Chain:
                     result = await result
                 if result is not None and (reply := await _reply_from(result)) is not None:
                     return reply
-            except Exception as error:
+            except BaseException as error:
+                pass_on_cancellation(error)
                 raise blame(plugin, hook, error) from None
         return None
 
@@ -85,19 +95,23 @@ class Chain:
                     if chosen not in replicas:
                         raise ValueError("on_pick must return one of `replicas`, or None")
                     return replicas.index(chosen)
-            except Exception as error:
+            except BaseException as error:
+                pass_on_cancellation(error)
                 raise blame(plugin, "on_pick", error) from None
         return 0
 
     async def outbound(self, exchange: Exchange, reply: Reply) -> Reply:
         for plugin, call in self.steps["on_response"]:
             try:
-                result = call(exchange, reply)
+                status, result = reply.status, call(exchange, reply)
                 if result is not None and (other := await _reply_from(result)) is not None:
                     reply = Reply._from_wire(
                         other._current_bytes() or b"", other.status, other.headers.copy()
                     )
-            except Exception as error:
+                if reply.status != status:
+                    check_status(reply.status)
+            except BaseException as error:
+                pass_on_cancellation(error)
                 raise blame(plugin, "on_response", error) from None
         return reply
 
@@ -123,8 +137,10 @@ class Chain:
         for plugin, call in self.steps[hook]:
             try:
                 if inspect.isawaitable(result := call(*arguments)):
-                    await asyncio.wait_for(result, FINISH_TIMEOUT)
-            except Exception:
+                    async with asyncio.timeout(FINISH_TIMEOUT):
+                        await result
+            except BaseException as error:
+                pass_on_cancellation(error)
                 log.exception("Plugin %s failed in %s", plugin, hook)
 
     async def start(self) -> None:
@@ -134,7 +150,8 @@ class Chain:
             try:
                 if inspect.isawaitable(result := call()):
                     await result
-            except Exception as error:
+            except BaseException as error:
+                pass_on_cancellation(error)
                 unstarted = {step.plugin for step in starting[position:]}
                 started = [each for each in self.plugins if each.name not in unstarted]
                 await Chain(started).notify("on_shutdown")
@@ -143,50 +160,32 @@ class Chain:
                 ) from error
 
 
-class StreamStages:
-    """The `on_stream` hooks of one exchange, each feeding the next with nothing in between."""
+def pass_on_cancellation(error: BaseException) -> None:
+    """Raise `error` if our own task is ending. All else, even SystemExit, is a hook's failure."""
+    if isinstance(error, asyncio.CancelledError):
+        if (task := asyncio.current_task()) is None or task.cancelling():
+            raise error
+    # Python raises this one in our own frame, when it discards the task.
+    elif isinstance(error, GeneratorExit) and not getattr(error.__traceback__, "tb_next", None):
+        raise error
 
-    def __init__(self, chain: Chain) -> None:
-        self._chain = chain
-        self._generators: list[tuple[str, AsyncGenerator[Event, None]]] = []
-        self._frames: dict[FrameType, str] = {}
 
-    async def connect(
-        self, exchange: Exchange, events: AsyncIterator[Event]
-    ) -> AsyncIterator[Event]:
-        for plugin, call in self._chain.steps["on_stream"]:
-            try:
-                result = call(exchange, events)
-                if result is not events and inspect.iscoroutine(result):
-                    result = await result
-                if result is events:
-                    continue
-                if not isinstance(result, AsyncIterable):
-                    raise TypeError("on_stream must yield events or return an async iterator")
-            except Exception as error:
-                raise blame(plugin, "on_stream", error) from None
-            generator: Any = result if inspect.isasyncgen(result) else _generator_of(result)
-            events = generator
-            self._generators.append((plugin, generator))
-            self._frames[generator.ag_frame] = plugin
-        return events
+def timed_out(plugin: str, hook: str, seconds: float) -> Failure:
+    message = f"Plugin {plugin} waited in {hook} for over {seconds:g} s (timeouts.hook)."
+    log.error("%s", message)
+    return Failure(message, 504, code="plugin_timeout")
 
-    def blame(self, error: Exception) -> Reject:
-        """An exception passes through every later stage; the innermost one raised it."""
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        culprits = [self._frames[frame] for frame in frames if frame in self._frames]
-        plugin = culprits[-1] if culprits else self._chain.suspects("on_stream")
-        return blame(plugin, "on_stream", error)
 
-    async def close(self) -> None:
-        self._frames.clear()
-        for plugin, generator in reversed(self._generators):
-            try:
-                # A later plugin may have left a read running in a task of its own.
-                if not getattr(generator, "ag_running", False):
-                    await generator.aclose()
-            except Exception:
-                log.exception("Plugin %s failed while its stream was closed", plugin)
+async def _in_time(
+    plugin: str, hook: str, seconds: float, call: Callable[..., Any], *arguments: object
+) -> Any:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await call(*arguments)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+    raise timed_out(plugin, hook, seconds)
 
 
 def blame(plugin: str, hook: str, error: BaseException) -> Reject:
@@ -206,11 +205,6 @@ def describe(error: BaseException) -> str:
     located = own and not isinstance(error, SyntaxError)
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if located else ""
     return f"{type(error).__name__}: {error}{place}"
-
-
-async def _generator_of(events: AsyncIterable[Event]) -> AsyncGenerator[Event, None]:
-    async for event in events:
-        yield event
 
 
 async def _reply_from(result: object) -> Reply | None:

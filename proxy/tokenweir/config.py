@@ -1,5 +1,6 @@
 """A configuration: its settings, their defaults, and the values that each may take."""
 
+import functools
 import re
 import ssl
 from dataclasses import dataclass, field
@@ -184,6 +185,11 @@ class Config:
                 f"anyone who can reach {self.listen.host} could use the key of backend "
                 f"{holders[0]}; give clients `keys:`, or set `listen: {{allow_anonymous: true}}`"
             )
+
+    @functools.cached_property
+    def checks_host(self) -> bool:
+        """A page that points its own name at the proxy has no key, so keys need no such check."""
+        return not self.keys and (bool(self.allowed_hosts) or network.is_private(self.listen.host))
 
     @property
     def chains(self) -> list[Chain]:

@@ -71,6 +71,13 @@ class FileKeys:
         for origin in self.cors:
             if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/\s]+", origin):
                 raise ValueError(f"cors: {origin!r} is not an origin such as https://example.com")
+        # As people copy them from an address bar: with a scheme, a port or a slash.
+        self.allowed_hosts = [
+            re.sub(r"^\w+://|\.?(:\d+)?/?$", "", name.lower()) for name in self.allowed_hosts
+        ]
+        for name in self.allowed_hosts:
+            if not re.fullmatch(r"[\w*.-]+", name):
+                raise ValueError(f"allowed_hosts: {name!r} is not a name such as llm.example.com")
         for pattern in self.passthrough:
             if not pattern.startswith(("/", "*")):
                 raise ValueError(f"passthrough: {pattern!r} is not a path; write /{pattern}")
@@ -136,7 +143,7 @@ def _config(root: Setting, upstream: str | None, model: str | None) -> Config:
     backends = {name: _backend(setting) for name, setting in keys.backends.items()}
     _settle_preloading(root, backends, keys.max_loaded_models)
     entries = [Setting.parse(b"defaults")] if keys.plugins is None else keys.plugins
-    chain = Chain(load_plugins(entries))
+    chain = Chain(load_plugins(entries), keys.timeouts.hook)
     routes = [_route(setting, list(backends), chain) for setting in keys.routes]
     return Config(
         keys.listen,
@@ -221,4 +228,4 @@ def _route(setting: Setting, backends: list[str], shared: Chain) -> Route:
             raise entry.error(f"the chain has no {name}; {hint}")
         left_out += named
     kept = [plugin for plugin in shared.plugins if plugin not in left_out]
-    return Route(keys.model, destinations, Chain(kept + load_plugins(keys.plugins)))
+    return Route(keys.model, destinations, Chain(kept + load_plugins(keys.plugins), shared.timeout))

@@ -2,17 +2,16 @@
 
 import asyncio
 import logging
-import socket
-import struct
 from collections.abc import Callable
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from multidict import istr
 
 from tokenweir import headers, jsonio, shapes, websocket
 from tokenweir.backends.answer import Answer
 from tokenweir.backends.client_answer import SocketAnswer
 from tokenweir.chain import blame
+from tokenweir.client_connection import reset
 from tokenweir.config import Config
 from tokenweir.endpoints import GENERATING
 from tokenweir.errors import Failure, Reject, StreamCut
@@ -92,7 +91,7 @@ class Delivery:
 
     async def _is_event_stream(self, answer: Answer) -> bool:
         is_labelled = headers.media_type(answer.headers) == "text/event-stream"
-        if is_labelled and answer.status < 300:
+        if is_labelled and answer.status < 300 and self.success == "ok":
             return True
         if not (is_labelled or (answer.status == 200 and wants_stream(self._exchange))):
             return False
@@ -115,7 +114,6 @@ class Delivery:
                 reply.headers["Content-Type"] = (
                     "text/event-stream" if as_stream else "application/json"
                 )
-        reply.headers.popall("Content-Length", None)
         sent = self._with_added(reply.headers)
         response = web.Response(body=body, status=reply.status, headers=sent)
         self._end_with(reply.status)
@@ -123,7 +121,13 @@ class Delivery:
 
     def _with_added(self, own: headers.Headers) -> headers.Headers:
         own.setdefault(_REQUEST_ID, self._request.headers.get(_REQUEST_ID) or self._exchange.id)
-        own.update(self._exchange.response_headers)
+        if added := self._exchange.response_headers:
+            own.update(added)
+            if hdrs.ACCESS_CONTROL_ALLOW_ORIGIN in added:
+                own.add("Vary", "Origin")
+        # If a plugin's word on these were wrong, the client would wait for bytes that never come.
+        own.popall(hdrs.CONTENT_LENGTH, None)
+        own.popall(hdrs.TRANSFER_ENCODING, None)
         self.request_id = own[_REQUEST_ID]
         return headers.sendable(own)
 
@@ -154,7 +158,7 @@ class Delivery:
         self._begun = response = web.StreamResponse(status=reply.status, headers=sent)
         response.content_length = answer.length
         await response.prepare(self._request)
-        while data := await answer.read():
+        while self._exchange.method != "HEAD" and (data := await answer.read()):
             await response.write(data)
         self._end_with(reply.status)
         return response
@@ -180,12 +184,15 @@ class Delivery:
         self._end_in(error)
         if self._begun is not None and self._begun.prepared:
             # Too late for a status. A body that lacks its end is all that can show the failure.
-            if transport is not None:
-                _break_off(transport, reset=self._request.version < (1, 1))
+            if transport is not None and self._request.version < (1, 1):
+                reset(transport)  # In HTTP/1.0 an orderly close is how a complete body ends.
+            else:
+                self._request.protocol.force_close()
             return self._begun
         sent = self._with_added(headers.Headers({"Content-Type": "application/json"}))
         sent.update(headers.sendable(headers.Headers(error.headers)))
-        response = web.Response(body=jsonio.dumps(error.json), status=error.status, headers=sent)
+        body = jsonio.dumps(shapes.error_reply(self._exchange, error))
+        response = web.Response(body=body, status=error.status, headers=sent)
         if error.status == 408:
             response.force_close()
         return response
@@ -201,15 +208,3 @@ class Delivery:
             log.warning("Request %s: %s", self._exchange.id, error.message)
         elif not isinstance(error, Failure):
             self.refused_by = error._plugin
-
-
-def _break_off(transport: asyncio.Transport, reset: bool) -> None:
-    if reset:
-        # In HTTP/1.0 an orderly close is how a complete body ends.
-        no_linger = struct.pack("ii", 1, 0)
-        transport.get_extra_info("socket").setsockopt(
-            socket.SOL_SOCKET, socket.SO_LINGER, no_linger
-        )
-        transport.abort()
-    else:
-        transport.close()

@@ -1,6 +1,5 @@
 """One request and what is known of its answer: the object that every hook is given."""
 
-import itertools
 import math
 import os
 import time
@@ -15,7 +14,10 @@ from tokenweir.repeatable import has_side_effects
 
 Outcome = Literal["ok", "answered", "rejected", "failed", "cancelled"]
 
-_ids = map(f"{os.urandom(6).hex()}{{:08x}}".format, itertools.count())
+
+def _new_id() -> str:
+    """By the clock, since a counter would tell one client how many requests the others make."""
+    return f"{time.time_ns() // 1000:x}{os.urandom(4).hex()}"
 
 
 @dataclass(slots=True)
@@ -62,13 +64,14 @@ class Backend:
 
 @dataclass(slots=True, eq=False)
 class Exchange:
-    method: str
-    path: str
-    endpoint: Endpoint
+    # Read through properties, so that a plugin which assigns to one is told that it cannot.
+    _method: str
+    _path: str
+    _endpoint: Endpoint
     headers: CIMultiDict[str] = field(default_factory=CIMultiDict, repr=False)
     #: The request's JSON, or `{}` when it has none.
     body: dict[str, Any] = field(default_factory=dict, repr=False)
-    id: str = field(default_factory=_ids.__next__)
+    id: str = field(default_factory=_new_id)
     #: The name of the client's key. Without `keys:`, a plugin that authenticates may set it.
     key_name: str | None = None
     #: Set from `on_forward` onwards.
@@ -84,9 +87,27 @@ class Exchange:
     outcome: Outcome | None = None
     #: The HTTP status that the request counts under. None until `on_finish`.
     status: int | None = None
-    #: The URL's query as it was sent, without the "?". Changing it has no effect.
-    query: str = field(default="", repr=False)
+    _query: str = field(default="", repr=False)
     _rerouted_to: str | None = field(default=None, repr=False)
+    #: Whether `max_tokens` is our choice of spelling, and not the client's.
+    _chose_max_tokens: bool = field(default=False, repr=False)
+
+    @property
+    def method(self) -> str:
+        return self._method
+
+    @property
+    def path(self) -> str:
+        return self._path
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._endpoint
+
+    @property
+    def query(self) -> str:
+        """The URL's query as it was sent, without the "?"."""
+        return self._query
 
     @property
     def is_repeatable(self) -> bool:
@@ -108,6 +129,8 @@ class Exchange:
     @max_output_tokens.setter
     def max_output_tokens(self, limit: int | None) -> None:
         limits = self._output_limits()
+        if self.endpoint == "chat" and limits.get("max_tokens") == math.inf:
+            self._chose_max_tokens = True
         is_lowered = limit is not None and limit <= max(limits.values(), default=0)
         for name, present in limits.items():
             if limit is None:
@@ -117,7 +140,8 @@ class Exchange:
 
     def _output_limits(self) -> dict[str, float]:
         """The fields that are there, and one that every server reads even if it is not."""
-        names = OUTPUT_LIMIT_FIELDS.get(self.endpoint, ())
+        # Compacting a conversation takes no limit.
+        names = () if self.path.endswith("/compact") else OUTPUT_LIMIT_FIELDS.get(self.endpoint, ())
         values = {name: self.body[name] for name in names if self.body.get(name) is not None}
         is_chats_own = self.endpoint == "chat" and "max_completion_tokens" in values
         if names and not is_chats_own:

@@ -23,6 +23,8 @@ _HOP_BY_HOP = frozenset(
 # Bodies are unpacked on the way in and may change size, so these are set anew for each hop.
 _FRAMING = _HOP_BY_HOP | {"content-length", "content-encoding"}
 NOT_FOR_BACKENDS = _FRAMING | {"host", "expect", "accept-encoding"}
+# The proxy has approved the page already, and Ollama would refuse it.
+_NOT_SENT_ON = NOT_FOR_BACKENDS | {"origin"}
 CREDENTIALS = tuple(
     map(istr, ("Authorization", "api-key", "x-api-key", "x-goog-api-key", "Cookie"))
 )
@@ -34,6 +36,10 @@ MAX_LINE = 64 * 1024
 
 
 def for_backend(headers: Headers) -> Headers:
+    return sendable(_without(headers, _NOT_SENT_ON))
+
+
+def without_framing(headers: Headers) -> Headers:
     return sendable(_without(headers, NOT_FOR_BACKENDS))
 
 

@@ -29,6 +29,8 @@ class Key:
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     max_concurrent: int | None = None
+    #: Whether /metrics shows this key every series, and not only its own.
+    all_metrics: bool = False
 
     def __post_init__(self) -> None:
         self.key = [secret.strip() for secret in self.key]

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
 
 from tokenweir.exchange import Exchange
 from tokenweir.series import Buckets, Counts, Histograms
@@ -135,3 +136,17 @@ class Metrics:
 
     def render(self) -> bytes:
         return generate_latest(self)
+
+
+def only_of_key(rendered: bytes, key: str) -> bytes:
+    """The samples with this `key` label. Even a total would show what the other keys have used."""
+    families = list(text_string_to_metric_families(rendered.decode()))
+    for family in families:
+        family.samples = [each for each in family.samples if each.labels.get("key") == key]
+    own = generate_latest(_Families(family for family in families if family.samples))
+    return b"# These are this key's own series. A key with `all_metrics: true` sees all.\n" + own
+
+
+class _Families(list[Metric]):
+    def collect(self) -> list[Metric]:
+        return self

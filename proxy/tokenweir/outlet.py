@@ -24,7 +24,10 @@ class Outlet:
         self._loop = asyncio.get_running_loop()
         self._pieces: list[bytes] = []
         self._size = 0
-        self._after_id = self._is_chunked = self._has_written_data = False
+        self._after_id = self._is_chunked = False
+        self._last_with_data = b""
+        #: What the stream is waiting for, or last was.
+        self.awaited: object = None
         self._written_at = time.monotonic()
         self._withheld_since: float | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -39,9 +42,14 @@ class Outlet:
         self._timer = None
 
     @property
-    def has_events(self) -> bool:
-        """Whether the client has been given anything but comments."""
-        return self._has_written_data or b"data:" in b"".join(self._pieces)
+    def last_events(self) -> bytes:
+        """The latest that the client has been given, or nothing if it has had only comments."""
+        queued = b"".join(self._pieces)
+        return queued if b"data:" in queued else self._last_with_data
+
+    @property
+    def is_held_up(self) -> bool:
+        return self._protocol.writing_paused
 
     def put(self, event: Event) -> bool:
         """Queue an event. True means that the caller should `flush()` before it adds more."""
@@ -61,7 +69,7 @@ class Outlet:
         thrown: BaseException | None = None
         while True:
             try:
-                awaited = work.send(None) if thrown is None else work.throw(thrown)
+                self.awaited = awaited = work.send(None) if thrown is None else work.throw(thrown)
             except StopIteration:
                 return
             finally:
@@ -100,7 +108,8 @@ class Outlet:
         if self._timer is None or not (data := self.take()):
             return
         self._written_at = time.monotonic()
-        self._has_written_data = self._has_written_data or b"data:" in data
+        if b"data:" in data:
+            self._last_with_data = data
         # A hang-up also cancels the handler, which deals with it.
         if transport is not None and not transport.is_closing():
             transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)

@@ -1,6 +1,5 @@
 """One request's way through the proxy, from its first byte to `on_finish`."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable
@@ -13,7 +12,6 @@ from tokenweir.account import Account
 from tokenweir.backends.answer import Answer, StoredAnswer
 from tokenweir.backends.catalog import list_models
 from tokenweir.backends.routing import Router
-from tokenweir.chain import blame
 from tokenweir.config import Config, Route
 from tokenweir.delivery import Delivery, wants_stream
 from tokenweir.endpoints import Target
@@ -43,10 +41,10 @@ class Passage:
         self._metrics = services.metrics
         self._request = request
         self._target = target
+        query = request.raw_path.partition("?")[2]
         self._exchange = Exchange(
-            request.method, target.path, target.endpoint, request.headers.copy()
+            request.method, target.path, target.endpoint, request.headers.copy(), _query=query
         )
-        self._exchange.query = request.raw_path.partition("?")[2]
         self._meter = Meter(self._exchange)
         self._delivery = Delivery(config, request, self._exchange, self._meter)
         self._model: str | None = None
@@ -67,14 +65,6 @@ class Passage:
                         raise
         except Exception as error:
             return self._delivery.fail(error)
-        except asyncio.CancelledError as error:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            # Nobody cancelled the request, so a hook awaited something that had been.
-            suspects = self._delivery.chain.suspects(
-                "on_request", "on_forward", "on_response", "on_stream"
-            )
-            return self._delivery.fail(blame(suspects, "a hook", error))
         finally:
             self._metrics.in_flight -= 1
             if self._answer is not None:
@@ -92,8 +82,8 @@ class Passage:
     async def _obtain_answer(self) -> Answer:
         request, exchange = self._request, self._exchange
         router, config = self._router, self._config
-        if config.cors:
-            exchange.response_headers.update(origins.cors_headers(config, request))
+        if cors := origins.admit(config, request):
+            exchange.response_headers.update(cors)
         limited = None
         if config.keys:
             self._account = account = Account(config, exchange)
@@ -106,7 +96,8 @@ class Passage:
         if limited:
             access.check_models(limited, request, exchange, intake)
         if exchange.endpoint == "models" and (limited or not router.own_listing):
-            origins.check(config, request, any(pool.holds_key for pool in router.pools.values()))
+            if any(pool.holds_key for pool in router.pools.values()):
+                origins.guard_held_key(config, request)
             reply = await self._delivery.chain.inbound("on_request", exchange)
             if reply is not None:
                 return self._answer_with(reply)

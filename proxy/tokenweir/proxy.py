@@ -11,9 +11,11 @@ from tokenweir import jsonio, origins
 from tokenweir.backends.catalog import health, upstream_metrics
 from tokenweir.backends.routing import Router
 from tokenweir.chain import Chain
+from tokenweir.client_connection import limit_sending
 from tokenweir.config import Config
 from tokenweir.endpoints import Target, classify
 from tokenweir.errors import Reject
+from tokenweir.metrics import only_of_key
 from tokenweir.passage import Passage
 from tokenweir.services import Services
 
@@ -61,6 +63,7 @@ class Proxy:
                 each.cut_short()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        limit_sending(request, self.config.timeouts.send)
         target = classify(request.method, request.rel_url.raw_path)
         if request.method == "OPTIONS" and (allowed := origins.preflight(self.config, request)):
             return allowed
@@ -74,21 +77,26 @@ class Proxy:
             self._under_way.remove(work)
 
     async def _report(self, request: web.BaseRequest, target: Target) -> web.Response:
-        sent = {"Content-Type": "application/json", **origins.cors_headers(self.config, request)}
-        if target.path != "/metrics":
-            status, report = await health(self.router)
-            return web.Response(body=jsonio.dumps(report), status=status, headers=sent)
-        client = request.headers.copy()
+        sent = {"Content-Type": "application/json"}
         try:
-            origins.check(
-                self.config, request, any(p.holds_key for p in self.router.pools.values())
-            )
-            if self.config.keys:
-                self.config.keys.authenticate(client)
+            sent |= origins.admit(self.config, request) or {}
+            if target.path == "/metrics":
+                status, body = 200, await self._metrics_for(request)
+                sent["Content-Type"] = "text/plain; version=0.0.4; charset=utf-8"
+            else:
+                status, report = await health(self.router)
+                body = jsonio.dumps(report)
         except Reject as refusal:
-            body = jsonio.dumps(refusal.json)
-            return web.Response(body=body, status=refusal.status, headers=sent | refusal.headers)
-        theirs = await upstream_metrics(self.router, client)
+            status, body = refusal.status, jsonio.dumps(refusal.json)
+            sent |= refusal.headers
+        return web.Response(body=body, status=status, headers=sent)
+
+    async def _metrics_for(self, request: web.BaseRequest) -> bytes:
+        keys, client = self.config.keys, request.headers.copy()
+        name = keys.authenticate(client) if keys else None
+        if any(pool.holds_key for pool in self.router.pools.values()):
+            origins.guard_held_key(self.config, request)
+        sees_all = name is None or keys.by_name[name].all_metrics
+        theirs = await upstream_metrics(self.router, client) if sees_all else b""
         ours = await self.services.hub.all_metrics() or self.services.metrics.render()
-        sent["Content-Type"] = "text/plain; version=0.0.4; charset=utf-8"
-        return web.Response(body=ours + theirs, headers=sent)
+        return ours + theirs if sees_all or name is None else only_of_key(ours, name)

@@ -8,13 +8,14 @@ from aiohttp import web
 
 from tokenweir import headers, shapes, sse
 from tokenweir.backends.answer import Answer
-from tokenweir.chain import Chain, StreamStages
+from tokenweir.chain import Chain, pass_on_cancellation
 from tokenweir.config import Config
 from tokenweir.errors import Failure, Reject, StreamCut
 from tokenweir.event import Event
 from tokenweir.exchange import Exchange
 from tokenweir.meter import Meter
 from tokenweir.outlet import Outlet
+from tokenweir.stream_stages import StreamStages
 from tokenweir.usage import ExtraUsage
 
 Source = tuple[Answer, ExtraUsage | None]
@@ -53,12 +54,17 @@ class Relay:
         stages = StreamStages(chain)
         try:
             events = await stages.connect(self._exchange, source)
-            response.headers.update(headers.sendable(self._exchange.response_headers))
+            if added := self._exchange.response_headers:
+                response.headers.update(headers.sendable(headers.for_client(added)))
             await response.prepare(request)
             outlet.open(response)
             try:
-                await outlet.writing_at_each_pause(self._pump(events, outlet))
-            except Exception as error:
+                pumping: Awaitable[None] = outlet.writing_at_each_pause(self._pump(events, outlet))
+                if stages.may_hang:
+                    pumping = stages.in_time(pumping, lambda: self._plugins_wait(outlet, source))
+                await pumping
+            except BaseException as error:
+                pass_on_cancellation(error)
                 if self._client_gone:
                     raise ConnectionResetError from error
                 if error is not self.error:
@@ -70,7 +76,7 @@ class Relay:
             # Before the last write, which a slow client may hold up: generation stops now.
             self._source[0].close()
             if self.error is not None:
-                outlet.put(shapes.error_event(self._exchange.endpoint, self.error))
+                outlet.put(shapes.error_event(self._exchange, self.error, outlet.last_events))
             self.ended = True
             outlet.close()
             await response.write_eof(outlet.take() + (b"" if self.error else self._terminator))
@@ -80,6 +86,10 @@ class Relay:
             await stages.close()
             if not getattr(source, "ag_running", False):
                 await source.aclose()
+
+    def _plugins_wait(self, outlet: Outlet, source: AsyncGenerator[Event, None]) -> object:
+        """What the stream is waiting for, unless that is the backend or the client."""
+        return None if getattr(source, "ag_running", 0) or outlet.is_held_up else outlet.awaited
 
     async def _pump(self, events: AsyncIterator[Event], outlet: Outlet) -> None:
         put = outlet.put
@@ -132,7 +142,7 @@ class Relay:
                 # After an error event of the backend's own, a second one would only hide it.
                 if meter.saw_error:
                     return
-                if not await self._resume(cut, meter.has_said_nothing and not outlet.has_events):
+                if not await self._resume(cut, meter.has_said_nothing and not outlet.last_events):
                     # Kept here, so that the client hears of it even if a plugin catches it.
                     self.error = cut
                     raise

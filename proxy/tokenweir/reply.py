@@ -19,6 +19,7 @@ class Reply(Payload):
     def __init__(
         self, json: Any, status: int = 200, headers: Mapping[str, str] | None = None
     ) -> None:
+        check_status(status)
         self._bytes = jsonio.dumps(json)
         self.json = json
         self.status = status
@@ -45,3 +46,9 @@ class Reply(Payload):
         self.status = status
         self.headers = headers
         return self
+
+
+def check_status(status: object) -> None:
+    """After a 1xx, for one, the client would go on waiting for the reply."""
+    if not (isinstance(status, int) and 200 <= status <= 599):
+        raise ValueError(f"a reply's status must be a number from 200 to 599, got {status!r}")

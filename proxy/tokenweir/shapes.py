@@ -1,5 +1,6 @@
 """What the proxy says in an endpoint's own format: a text reply, its stream, and an error."""
 
+import re
 import time
 from typing import Any
 
@@ -12,6 +13,20 @@ from tokenweir.exchange import Exchange
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
 ENDS_WITH_DONE: frozenset[Endpoint] = frozenset({"chat", "completions"})
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+# A stored response can be fetched as a stream too.
+_RESPONSES_STREAM = re.compile(r"/responses/[^/]+$")
+_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,15})')
 
 
 def text_reply(exchange: Exchange, text: str, is_cut_off: bool = False) -> Json:
@@ -95,12 +110,26 @@ def stream_ending(endpoint: Endpoint) -> bytes:
     return DONE if endpoint in ENDS_WITH_DONE else b""
 
 
-def error_event(endpoint: Endpoint, error: Reject) -> Event:
-    details = error.json["error"]
-    if endpoint == "messages":
-        kind = "api_error" if error.status >= 500 else details["type"]
-        return Event(json={"type": "error", "error": {**details, "type": kind}}, event="error")
-    if endpoint == "responses":
+def error_reply(exchange: Exchange, error: Reject) -> Json:
+    is_anthropics = exchange.endpoint == "messages" or (
+        exchange.endpoint in ("tokenize", "models", "other")
+        and ("anthropic-version" in exchange.headers or "/messages/" in exchange.path)
+    )
+    if not is_anthropics:
+        return error.json
+    usual = "api_error" if error.status >= 500 else "invalid_request_error"
+    details = error.json["error"] | {"type": _ANTHROPIC_ERRORS.get(error.status, usual)}
+    return {"type": "error", "error": details}
+
+
+def error_event(exchange: Exchange, error: Reject, last_sent: bytes) -> Event:
+    """`last_sent` holds the last event that the client was given, if any."""
+    json = error_reply(exchange, error)
+    if exchange.endpoint == "responses" or _RESPONSES_STREAM.search(exchange.path):
+        # The AI SDK takes the event only with a number, and with a code that is text.
+        numbers = _SEQUENCE_NUMBER.findall(last_sent)
+        details = json["error"] | {"code": str(error.code or json["error"]["type"])}
         # The API puts the details at the top, but OpenAI's SDKs raise only on an `error` member.
-        return Event(json={**details, "type": "error", "error": details}, event="error")
-    return Event(json=error.json)
+        json = {**details, "type": "error", "error": details}
+        json["sequence_number"] = int(numbers[-1]) + 1 if numbers else 0
+    return Event(json=json, event=json.get("type"))

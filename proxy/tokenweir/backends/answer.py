@@ -89,7 +89,7 @@ class StoredAnswer(Answer):
         return not self._body
 
     def unread(self, data: bytes) -> None:
-        self._body = data
+        self._body = data + self._body
 
     def expect_end(self) -> None:
         pass

@@ -56,6 +56,9 @@ class Wire(asyncio.Transport):
         if not self._is_closing:
             self._written.write(data)
 
+    def get_write_buffer_size(self) -> int:
+        return 0
+
     def is_closing(self) -> bool:
         return self._is_closing
 

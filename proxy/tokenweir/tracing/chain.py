@@ -96,7 +96,8 @@ class TracedChain(chain.Chain):
         began = time.perf_counter()
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
+            chain.pass_on_cancellation(error)
             self._tracer.fault(step, error)
             raise
         finally:

@@ -24,7 +24,7 @@ class Injection(Wire):
         if not path.startswith("/"):
             raise ValueError("the path must start with a slash, as /v1/chat/completions does")
         super().__init__(http_server(proxy.handle, proxy.config))
-        self._start = method, quote(path, safe="/?&=%:;@+,$!*'()[]"), headers.for_backend(sent)
+        self._start = method, quote(path, safe="/?&=%:;@+,$!*'()[]"), headers.without_framing(sent)
 
     async def send(self, body: bytes) -> None:
         """Until the exchange has ended. Cancelling this hangs up."""

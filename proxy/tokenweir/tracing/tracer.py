@@ -51,7 +51,7 @@ class Tracer:
         if step.changes:
             self.trace.sections[-1].steps.append(step)
 
-    def fault(self, step: Step, error: Exception) -> None:
+    def fault(self, step: Step, error: BaseException) -> None:
         if isinstance(error, Reject):
             step.verdict = "failed" if isinstance(error, Failure) else "refused"
             step.note = self.display.line(f"{error.status} {error.message}")

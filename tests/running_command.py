@@ -2,6 +2,9 @@
 
 import asyncio
 import signal
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import yaml
@@ -66,3 +69,30 @@ def serve(stack, upstream, tmp_path):
         return run
 
     return start
+
+
+def patched(*statements):
+    """The command, with shorter waits in its main process."""
+    imports = "from tokenweir import child, cli, server, watchdog, workers"
+    return [sys.executable, "-c", "; ".join([imports, *statements, "cli.main()"])]
+
+
+QUICK = patched("child._LOOK_EVERY = 0.25")
+
+
+def source(code):
+    preamble = "import asyncio, os, re, signal, sys, time\nfrom tokenweir import hookimpl\n"
+    return preamble + textwrap.dedent(code)
+
+
+async def statuses(run, key):
+    return {result.status for result in await run.fresh(6, headers={"api-key": key})}
+
+
+async def says(run, words, times=1):
+    await eventually(lambda: run.server.output.count(words) >= times)
+
+
+def engine_of(run):
+    found = ["pgrep", "-P", str(run.server.process.pid), "-f", "tokenweir.engine"]
+    return int(subprocess.run(found, capture_output=True, check=False).stdout or 0)

@@ -1,50 +1,25 @@
-"""The running command, when a reload, a plugin, a child process or the log's reader hangs."""
+"""The running command, when a reload, a plugin or a child process hangs."""
 
 import asyncio
 import os
-import resource
 import signal
-import socket
-import subprocess
-import sys
-import textwrap
 
 import pytest
 
 import running_command
-from harness import CHAT, ENDLESS, REQUEST, client_for, eventually, is_running
-from running_command import alone_and_with_workers
-from servers import TOKENWEIR, free_port
+from harness import ENDLESS, eventually, is_running
+from running_command import (
+    QUICK,
+    alone_and_with_workers,
+    engine_of,
+    patched,
+    says,
+    source,
+    statuses,
+)
 
 serve = running_command.serve
 OLD, NEW = {"old": "old", "kept": "kept"}, {"new": "new", "kept": "kept"}
-
-
-def patched(*statements):
-    """The command, with shorter waits in its main process."""
-    imports = "from tokenweir import child, cli, watchdog, workers"
-    return [sys.executable, "-c", "; ".join([imports, *statements, "cli.main()"])]
-
-
-QUICK = patched("child._LOOK_EVERY = 0.25")
-
-
-def source(code):
-    preamble = "import asyncio, os, re, signal, sys, time\nfrom tokenweir import hookimpl\n"
-    return preamble + textwrap.dedent(code)
-
-
-async def statuses(run, key):
-    return {result.status for result in await run.fresh(6, headers={"api-key": key})}
-
-
-async def says(run, words, times=1):
-    await eventually(lambda: run.server.output.count(words) >= times)
-
-
-def engine_of(run):
-    found = ["pgrep", "-P", str(run.server.process.pid), "-f", "tokenweir.engine"]
-    return int(subprocess.run(found, capture_output=True, check=False).stdout or 0)
 
 
 STUCK = {
@@ -283,121 +258,14 @@ async def test_a_reload_frees_the_old_plugins(serve, tmp_path, workers):
             await says(run, f"freed by {pid}\n", reloads)
 
 
-async def test_a_shutdown_hook_that_blocks_gives_way_to_the_next_reload(serve, tmp_path):
+async def test_a_shutdown_hook_that_blocks_is_interrupted(serve, tmp_path):
     (tmp_path / "hook.py").write_text(source(STUCK["blocks"].replace("startup", "shutdown")))
-    run = await serve(plugins=["./hook.py"], keys=OLD)
+    run = await serve(
+        plugins=["./hook.py"], keys=OLD, command=patched("server._CLOSE_PATIENCE = 1")
+    )
     run.configure(plugins=[])
     await run.reload()
     await says(run, "stuck\n")
     run.configure(plugins=[], keys=NEW)
     await run.reload()
     assert await statuses(run, "old") == {401}
-
-
-@pytest.mark.parametrize(
-    ("workers", "signals", "hang"),
-    [
-        (1, 1, "time.sleep(1000)"),
-        (2, 1, "time.sleep(1000)"),
-        (1, 1, "await asyncio.to_thread(time.sleep, 1000)"),
-        (1, 2, "time.sleep(1000)"),
-        (2, 2, "time.sleep(1000)"),
-        (1, 2, "await asyncio.to_thread(time.sleep, 1000)"),
-        (1, 2, "re.match('(a*)*b', 'a' * 100)"),
-    ],
-)
-async def test_sigterm_ends_a_proxy_with_a_stuck_hook(serve, tmp_path, workers, signals, hang):
-    hook = f"@hookimpl\nasync def on_request(): print('stuck', flush=True); {hang}"
-    (tmp_path / "hook.py").write_text(source(hook))
-    timeouts = {"shutdown": 0.1 if signals == 1 else 1000}
-    command = patched("workers.STOP_PATIENCE = 1.5")
-    run = await serve(workers=workers, plugins=["./hook.py"], timeouts=timeouts, command=command)
-    processes = [run.server.process.pid, *run.descendants()]
-    call = asyncio.create_task(run.client.chat())
-    await says(run, "stuck\n")
-    for _ in range(signals):
-        run.server.process.terminate()
-        await asyncio.sleep(0.2)
-    await eventually(lambda: not any(map(is_running, processes)))
-    assert run.server.process.wait() == 0 or "re.match" in hang
-    await asyncio.gather(call, return_exceptions=True)
-
-
-async def test_any_number_of_sigterms_is_a_clean_exit(serve):
-    run = await serve()
-    while run.server.process.poll() is None:
-        run.server.process.terminate()
-        await asyncio.sleep(0.002)
-    assert (run.server.process.returncode, "Traceback" in run.server.output) == (0, False)
-
-
-@alone_and_with_workers
-async def test_output_that_nobody_reads_holds_up_nothing(tmp_path, upstream, workers):
-    noisy = """
-        import logging
-        print("x" * 100_000)
-
-        @hookimpl
-        def on_request():
-            print("x" * 100_000, flush=True)
-            logging.getLogger("noisy").warning("y" * 100_000)
-    """
-    (tmp_path / "noisy.py").write_text(source(noisy))
-    (config := tmp_path / "config.yaml").write_text(f"{{plugins: [noisy.py], workers: {workers}}}")
-    command = [*TOKENWEIR, "serve", config, "--upstream", upstream.url]
-    command += ["--port", str(port := free_port())]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        try:
-            await eventually(lambda: is_listening(port))
-            await asyncio.sleep(0.5)
-            async with client_for(f"http://127.0.0.1:{port}") as client, asyncio.timeout(30):
-                assert {(await client.chat()).status for _ in range(100)} == {200}
-            process.terminate()
-            assert await asyncio.to_thread(process.wait, 20) == 0
-        finally:
-            process.kill()
-
-
-def is_listening(port):
-    with socket.socket() as trial:
-        return trial.connect_ex(("127.0.0.1", port)) == 0
-
-
-@alone_and_with_workers
-async def test_a_task_or_callback_cannot_end_the_proxy(serve, tmp_path, workers):
-    exiting = """
-        async def interrupt():
-            raise KeyboardInterrupt
-
-        @hookimpl
-        def on_request():
-            asyncio.get_running_loop().call_soon(sys.exit)
-            asyncio.ensure_future(interrupt())
-    """
-    (tmp_path / "exiting.py").write_text(source(exiting))
-    run = await serve(workers=workers, plugins=["./exiting.py"])
-    assert {result.status for result in await run.fresh(3)} == {200}
-    await says(run, "tried to end the proxy", 3)
-    for code, said in (("sys.exit()", "SystemExit"), ("raise KeyboardInterrupt", "KeyboardInt")):
-        run.write("exiting.py", source(code))
-        await run.reload()
-        assert f"did not load: {said}" in run.server.output
-    run.write("exiting.py", source("os._exit(0)"))
-    await run.reload()
-    assert (await run.client.chat()).status == 200
-    assert "replacing" not in run.server.output
-    run.server.process.terminate()
-    assert await asyncio.to_thread(run.server.process.wait, 20) == 0
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-async def test_running_out_of_descriptors_passes(serve):
-    run = await serve()
-    resource.prlimit(run.server.process.pid, resource.RLIMIT_NOFILE, (50, 50))
-    address = ("127.0.0.1", int(run.server.url.rpartition(":")[2]))
-    crowd = [socket.create_connection(address) for _ in range(100)]
-    await asyncio.sleep(0.5)
-    for each in crowd:
-        each.close()
-    await asyncio.sleep(0.5)
-    assert (await run.client.post(CHAT, REQUEST)).status == 200

@@ -6,6 +6,7 @@ as it is well.
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import signal
 import socket
@@ -20,6 +21,7 @@ _BEAT_EVERY = 0.5
 _LOOK_EVERY = 1.0
 # In looks that found no beat.
 _FALTERING, _HUNG = 5, 12
+_PR_SET_PDEATHSIG = 1
 
 
 class Pulse:
@@ -107,13 +109,16 @@ class Child:
         self.kill("stopped answering, and was killed")
 
 
-def tie_to_parent(is_well: Callable[[], bool], clean_up: Callable[[], object] = tuple) -> None:
+def tie_to_parent(
+    is_well: Callable[[], bool], clean_up: Callable[[], object] | None = None
+) -> None:
     """Exit when stdin closes, which it does however the parent ends, and on no signal."""
 
     def wait() -> None:
         with contextlib.suppress(OSError):
             os.read(0, 1)
-        clean_up()
+        if clean_up is not None:
+            clean_up()
         os._exit(0)
 
     def beat() -> None:
@@ -126,5 +131,8 @@ def tie_to_parent(is_well: Callable[[], bool], clean_up: Callable[[], object] = 
     # A service manager signals every process at once, and the parent decides what happens.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
+    if sys.platform == "linux":
+        # A frozen process cannot see its stdin close. One that has to clean up is woken for that.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT if clean_up else signal.SIGKILL)
     threading.Thread(target=wait, name="parent", daemon=True).start()
     threading.Thread(target=beat, name="pulse", daemon=True).start()

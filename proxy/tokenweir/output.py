@@ -15,6 +15,8 @@ from typing import Any
 #: A pipe takes this much in one piece, so the lines of several processes do not mix.
 ATOMIC_WRITE = 4096
 _MOST_WAITING = 4 * 2**20
+# What Python needs to hold a piece, beyond its bytes.
+_OVERHEAD = 64
 _FLUSH_PATIENCE = 0.5
 
 
@@ -39,7 +41,7 @@ class _Spool(io.RawIOBase):
         elif self.backlog + len(data) > _MOST_WAITING:
             self._dropped += len(data)
         else:
-            self._queued += len(data)
+            self._queued += len(data) + _OVERHEAD
             self._waiting.put(bytes(data))
         return len(data)
 
@@ -55,7 +57,7 @@ class _Spool(io.RawIOBase):
     def _run(self) -> None:
         while True:
             write_all(self._descriptor, data := self._waiting.get())
-            self._written += len(data)
+            self._written += len(data) + _OVERHEAD
             if self._dropped and not self.backlog:
                 dropped, self._dropped = self._dropped, 0
                 logging.getLogger("tokenweir").warning(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 from collections.abc import AsyncIterator
 
@@ -16,10 +17,12 @@ from tokenweir.proxy import Proxy
 from tokenweir.services import Services
 from tokenweir.watchdog import watchdog
 
+log = logging.getLogger("tokenweir")
 # After the grace period, for error events to leave.
 _LAST_WORDS = 0.5
 # How long the `on_shutdown` hooks of a replaced config may block the event loop.
 _CLOSE_PATIENCE = 10.0
+_PRELOAD_PATIENCE = 3600.0
 
 
 class Server:
@@ -75,10 +78,9 @@ class Server:
         self.settle(is_accepted=False)
         self._prepared = proxy
         try:
-            await asyncio.wait_for(proxy.router.preload(), patience := config.timeouts.first_byte)
+            await asyncio.wait_for(proxy.router.preload(), _PRELOAD_PATIENCE)
         except TimeoutError:
-            problem = f"the models did not load within {patience:g} s (timeouts.first_byte)"
-            raise StartupError(problem) from None
+            raise StartupError(f"the models did not load within {_PRELOAD_PATIENCE:g} s") from None
 
     async def _start_beside(self, proxy: Proxy) -> None:
         proxy.router.refuse_loops(self._port)
@@ -102,8 +104,10 @@ class Server:
     async def _close_when_finished(self, proxy: Proxy) -> None:
         await proxy.finished()
         try:
-            with watchdog.interruptible(_CLOSE_PATIENCE):
+            with watchdog.interruptible(_CLOSE_PATIENCE, is_dispensable=False):
                 await proxy.close()
+        except StartupError as error:
+            log.error("A replaced config did not shut down: %s", error)
         finally:
             del self._retiring[proxy]
             # Later, since this task still refers to the plugins.

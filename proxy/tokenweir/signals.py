@@ -45,6 +45,8 @@ class Signals:
             signal.signal(number, self._handle)
         threading.Thread(target=self._run, name="signals", daemon=True).start()
         atexit.register(self._ignore)
+        if os.name == "posix":
+            os.register_at_fork(after_in_child=self._uninstall)
 
     def listen(self) -> None:
         """Have each signal's number sent to our thread. An event loop undoes this as it starts."""
@@ -65,6 +67,12 @@ class Signals:
 
     def _handled(self) -> list[int]:
         return [*_STOPPING, *filter(None, [_SIGHUP])]
+
+    def _uninstall(self) -> None:
+        """Or a signal to a process that a plugin forked would be taken for one to the proxy."""
+        signal.set_wakeup_fd(-1)
+        for number in self._handled():
+            signal.signal(number, signal.SIG_DFL)
 
     def _ignore(self) -> None:
         """As Python exits, it resets its handlers to the default, which is to die of the signal."""

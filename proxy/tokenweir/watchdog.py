@@ -33,12 +33,13 @@ class Interrupted(BaseException):
 @dataclass(eq=False)
 class _Section:
     deadline: float
+    is_dispensable: bool
     given_up: bool
     task: "asyncio.Task[object] | None" = field(default_factory=asyncio.current_task)
 
     @property
     def is_wanted(self) -> bool:
-        return not self.given_up and time.monotonic() < self.deadline
+        return not (self.given_up and self.is_dispensable) and time.monotonic() < self.deadline
 
 
 _section: contextvars.ContextVar[_Section | None] = contextvars.ContextVar("section", default=None)
@@ -90,10 +91,15 @@ class Watchdog:
             self._is_excused = False
 
     @contextlib.contextmanager
-    def interruptible(self, patience: float | None = None) -> Iterator[None]:
-        """Code in here that blocks is interrupted after `patience` seconds, or on `give_up`."""
+    def interruptible(
+        self, patience: float | None = None, is_dispensable: bool = True
+    ) -> Iterator[None]:
+        """Code that blocks in here is interrupted after `patience` seconds.
+
+        If it is dispensable, `give_up` interrupts it too.
+        """
         deadline = time.monotonic() + (patience or self.patience)
-        self._sections.add(section := _Section(deadline, bool(self._giving_up)))
+        self._sections.add(section := _Section(deadline, is_dispensable, bool(self._giving_up)))
         token = _section.set(section)
         try:
             yield

@@ -16,6 +16,8 @@ from tokenweir.testing import run
             {"nvext": {"guided_regex": "a", "cache_salt": "s"}, "guided_choice": []},
             {"nvext": {"cache_salt": "s"}, "guided_regex": "a", "guided_choice": []},
         ),
+        ("nvext", {"guided_regex": "a", "nvext": {"guided_regex": ""}}, {"guided_regex": "a"}),
+        ("root", {"guided_regex": "", "nvext": {"guided_regex": "a"}}, {"guided_regex": "a"}),
         ("nvext", {"nvext": None}, {"nvext": None}),
         (
             "nvext",
@@ -32,7 +34,7 @@ def test_each_field_ends_up_once_at_the_root(prefer, sent, expected):
 @pytest.mark.parametrize(
     ("sent", "said"),
     [
-        ({"guided_json": {}, "nvext": {"guided_regex": "a"}}, "guided_json and guided_regex"),
+        ({"guided_json": "{}", "nvext": {"guided_regex": "a"}}, "guided_json and guided_regex"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "and response_format"),
         ({"max_completion_tokens": 5, "nvext": {"min_tokens": 6}}, "above max_tokens (5), got 6"),
     ],

@@ -16,6 +16,7 @@ FORMAT = {
         "json_schema": {"name": "response", "schema": SCHEMA, "strict": True},
     }
 }
+JSON_MODE = {"type": "json_object"}
 GBNF = 'root ::= "a"'
 
 
@@ -44,7 +45,7 @@ GBNF = 'root ::= "a"'
         ("llamacpp", {"guided_choice": ['"\n', "é"]}, {"grammar": r'root ::= "\"\x0a" | "é"'}),
         ("llamacpp", {"ignore_eos": True, "min_tokens": 5}, {"ignore_eos": True}),
         ("ollama", {"max_completion_tokens": 5, "ignore_eos": False}, {"max_tokens": 5}),
-        ("openai", {"guided_json": SCHEMA, "min_tokens": 0}, FORMAT),
+        ("openai", {"guided_json": SCHEMA, "min_tokens": 0}, {"response_format": JSON_MODE}),
         ("generic", {"nvext": {"guided_regex": "a"}}, {"guided_regex": "a"}),
     ],
 )
@@ -81,7 +82,7 @@ async def test_an_unlimited_completion_does_not_become_one_of_16_tokens(
         ("llamacpp", CHAT, {"guided_grammar": 'start: "a"'}),
         ("llamacpp", "/v1/messages", {"ignore_eos": True}),
         ("sglang", CHAT, {"guided_whitespace_pattern": " ", "guided_json": SCHEMA}),
-        ("vllm", "/v1/responses", {"guided_json": SCHEMA}),
+        ("vllm-legacy", "/v1/responses", {"guided_json": SCHEMA}),
         ("sglang", "/v1/responses", {"min_tokens": 5}),
         ("ollama", CHAT, {"ignore_eos": True}),
         ("openai", CHAT, {"guided_choice": ["a"]}),
@@ -135,7 +136,8 @@ async def test_a_failed_identification_is_not_remembered_as_an_unknown_server(pr
     client = await proxy()
     upstream.pages["/v1/models"] = 503
     assert (await client.chat(guided_choice=["a"])).status == 503
-    assert (await client.chat(top_k=5)).status == 200
+    assert (await client.chat(grammar=GBNF)).status == 503
+    assert (await client.chat(top_k=5, n=2, response_format=JSON_MODE)).status == 200
     upstream.pages["/v1/models"] = 401
     upstream.replies({"error": "wrong key"}, 401)
     assert (await client.chat(guided_choice=["a"])).status == 401
@@ -183,9 +185,12 @@ async def test_a_replica_that_cannot_be_identified_is_passed_over(proxy, upstrea
     ],
 )
 async def test_a_grammar_that_llama_cpp_cannot_read_is_not_sent(proxy, upstream, grammar, cause):
-    result = await (await proxy(backend={"dialect": "llamacpp"})).chat(guided_grammar=grammar)
-    assert (result.status, result.error["param"]) == (400, "guided_grammar")
-    assert cause in result.error["message"]
+    client = await proxy(backend={"dialect": "llamacpp"})
+    for path, field in [(CHAT, "guided_grammar"), (CHAT, "grammar"), ("/infill", "grammar")]:
+        result = await client.post(path, REQUEST | {field: grammar})
+        assert (result.status, result.error["param"]) == (400, field)
+        assert cause in result.error["message"]
+    assert not upstream.requests
 
 
 def test_the_grammar_check_agrees_with_llama_cpp(random_gguf):

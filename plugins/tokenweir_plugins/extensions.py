@@ -21,20 +21,20 @@ def openai_endpoint(exchange: Exchange) -> Endpoint:
     return exchange.endpoint
 
 
-def guides_in(body: dict[str, Any]) -> list[str]:
-    """The guided_* fields that constrain the output. An empty list of choices does not."""
-    return [name for name in GUIDES if body.get(name) not in (None, [])]
+def is_off(name: str, value: Any) -> bool:
+    """Whether the field has a value that clients send for "no constraint", as SillyTavern does."""
+    if isinstance(value, str) and name.endswith(("grammar", "ebnf", "json", "json_schema")):
+        return not value.strip()
+    return value is None or value in ("", [], {})
 
 
-def refuse_rival_constraints(body: dict[str, Any], *native_fields: str) -> None:
+def object_at(holder: dict[str, Any], name: str) -> dict[str, Any]:
+    """The member `name` if it is an object, or else an empty one."""
+    value = holder.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def conflict(first: str, second: str) -> Reject:
     """Output can follow one constraint, and servers differ on which of two they would drop."""
-    guides = guides_in(body)
-    if not guides:
-        return
-    rivals = guides[1:] + [name for name in native_fields if body.get(name)]
-    response_format = body.get("response_format")
-    if isinstance(response_format, dict) and response_format.get("type") not in (None, "text"):
-        rivals.append("response_format")
-    if rivals:
-        message = f"{guides[0]} and {rivals[0]} both constrain the output; send only one of them"
-        raise Reject(message, param=guides[0], code="conflicting_parameters")
+    message = f"{first} and {second} both constrain the output; send only one of them"
+    return Reject(message, param=first, code="conflicting_parameters")

@@ -2,7 +2,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenweir import Exchange, Reject, hookimpl
-from tokenweir_plugins.extensions import EXTENSION_FIELDS, GENERATING, refuse_rival_constraints
+from tokenweir_plugins.extensions import (
+    EXTENSION_FIELDS,
+    GENERATING,
+    GUIDES,
+    conflict,
+    is_off,
+    object_at,
+)
 
 
 @dataclass
@@ -20,13 +27,18 @@ class MergeNvext:
         if isinstance(nvext, dict) and not EXTENSION_FIELDS.isdisjoint(nvext):
             for name in [name for name in nvext if name in EXTENSION_FIELDS]:
                 value = nvext.pop(name)
-                if value is not None and (self.prefer == "nvext" or body.get(name) is None):
+                wins = self.prefer == "nvext" and not is_off(name, value)
+                if value is not None and (wins or is_off(name, body.get(name))):
                     body[name] = value
             if not nvext:
                 del body["nvext"]
         if EXTENSION_FIELDS.isdisjoint(body):
             return
-        refuse_rival_constraints(body)
+        rivals = [name for name in GUIDES if not is_off(name, body.get(name))]
+        if object_at(body, "response_format").get("type") not in (None, "text"):
+            rivals.append("response_format")
+        if len(rivals) > 1:
+            raise conflict(*rivals[:2])
         least, most = body.get("min_tokens"), exchange.max_output_tokens
         if isinstance(least, int | float) and most is not None and least > most:
             message = f"min_tokens must not be above max_tokens ({most}), got {least}"

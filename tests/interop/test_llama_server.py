@@ -89,6 +89,39 @@ async def test_translated_fields_take_effect(client):
     assert (await client.chat(**FRANCE, guided_regex="a+")).status == 400
 
 
+async def test_what_it_would_ignore_takes_effect_or_is_refused(client):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    schema["additionalProperties"] = False
+    named = {"name": "a", "schema": schema}
+    counting = {"prompt": "1, 2, 3,", "temperature": 0, "max_tokens": 12}
+
+    async def completed(**fields):
+        return (await client.post("/v1/completions", counting | fields)).json["choices"][0]["text"]
+
+    async def responded(**fields):
+        body = {"input": "Hello", "temperature": 0, "max_output_tokens": 24} | fields
+        return (await client.post("/v1/responses", body)).json["output"][0]["content"][0]["text"]
+
+    texts = [
+        await answer(client, response_format={"type": "json_schema", "schema": schema}),
+        await completed(response_format={"type": "json_schema", "json_schema": named}),
+        await completed(json_schema=schema, grammar=""),
+        await responded(text={"format": {"type": "json_schema", **named}}),
+        await responded(guided_json=schema),
+    ]
+    assert [json.loads(text).keys() for text in texts] == [{"ok"}] * 5
+    assert (await answer(client, response_format={"type": "json_object"})).startswith("{")
+    assert await responded(structured_outputs={"choice": ["zz"]}) == "zz"
+    assert await completed(stop=" 5", json_schema=None) == " 4,"
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": schema}}
+        for name in ("answer", "other")
+    ]
+    called = await client.chat(**FRANCE | {"max_tokens": 60}, tools=tools, tool_choice=tools[1])
+    assert called.json["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "other"
+    assert (await client.post("/completion", counting | {"grammar": "root ::= (a"})).status == 400
+
+
 async def test_native_response_fields_match_the_servers_own(client, direct):
     fields = ["content", "generation_settings/n_predict", "missing"]
     body = {"prompt": "1, 2, 3,", "n_predict": 3, "temperature": 0, "response_fields": fields}

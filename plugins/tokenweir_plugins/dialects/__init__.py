@@ -1,0 +1,1 @@
+"""What each model server reads of a request, for `translate_dialect`."""

@@ -43,6 +43,22 @@ AS_CLIENTS_ALSO_SEND = [
     {"response_format": {"type": "json_schema", "schema": {}}},
     {"messages": [{"role": "user", "content": [{"type": "video_url", "video_url": {}}]}]},
     {"messages": [{"role": "assistant", "content": "", "reasoning_content": "hm"}]},
+    *(
+        {"messages": [{"role": "user", "content": [part]}]}
+        for part in [
+            {"type": "image_url", "image_url": None, "uuid": "x"},
+            {"type": "input_audio", "uuid": "x"},
+            {"image_url": "data:,"},
+        ]
+    ),
+    {"messages": [{"role": "user", "content": None}]},
+    {"messages": [{"role": "System", "content": "a"}, {"role": "ipython", "content": "a"}]},
+    {"messages": [{"role": "system", "tools": [TOOL]}], "tool_choice": TOOL},
+    {"messages": [{"role": "developer", "tools": [TOOL]}], "tool_choice": "required"},
+    {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": {}}}]}]},
+    {"tools": [{"function": {"name": "f"}}], "tool_choice": {"function": {"name": "f"}}},
+    {"response_format": {}},
+    {"logprobs": True, "top_logprobs": -1},
 ]
 
 
@@ -90,6 +106,11 @@ def test_strict_takes_what_openai_documents_and_no_more():
             '"function", got "usr"',
         ),
         ({"tools": [{"type": "function"}]}, "tools[0].function is required"),
+        ({"tools": [{"name": "f"}]}, "tools[0].function is required"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages[0].content[0].image_url is required",
+        ),
         ({"tool_choice": "required"}, 'tool_choice is "required", but there are no tools'),
         (
             {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "then"}}},
@@ -111,6 +132,10 @@ def test_a_refusal_says_what_was_sent_and_what_is_allowed(fields, message):
     [
         ("completions", {"prompt": ""}, None),
         ("completions", {"prompt": [[1, 200_000], [2]], "logprobs": 5, "echo": True}, None),
+        ("completions", {"prompt": "a", "logprobs": 20, "n": 32, "best_of": 32}, None),
+        ("completions", {"prompt_embeds": "AAAA"}, None),
+        ("embeddings", {"content": "a"}, None),
+        ("embeddings", {}, "input"),
         ("completions", {}, "prompt"),
         ("completions", {"prompt": []}, "prompt"),
         ("completions", {"prompt": [-1]}, "prompt[0]"),
@@ -129,8 +154,8 @@ def test_the_other_endpoints(path, body, param):
 
 def test_limits_and_roles_change_single_rules_for_their_own_entry():
     limits = {"temperature": {"maximum": 5}, "top_k": {"maximum": 50}, "n": {"maximum": None}}
-    with Rig([{"validate": {"limits": limits, "roles": ["ipython"]}}]) as rig:
-        messages = [{"role": "ipython", "content": "a"}]
+    with Rig([{"validate": {"limits": limits, "roles": ["judge"]}}]) as rig:
+        messages = [{"role": "judge", "content": "a"}]
         assert rig.send(REQUEST, temperature=4, n=500, messages=messages).status == 200
         assert "between 0 and 5" in rig.send(REQUEST, temperature=6).error["message"]
         assert rig.send(REQUEST, nvext={"top_k": 51}).error["param"] == "nvext.top_k"

@@ -8,6 +8,9 @@ from typing import Any
 
 Schema = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+# Roles in some models' templates, and OpenAI's as SGLang and Ollama also let them be written.
+_RARE_ROLES = ["ipython", "observation", "control", "document", "latest_reminder", "root", "model"]
+_RARE_ROLES += [spell(role) for role in ROLES for spell in (str.title, str.upper)]
 
 
 def _of(*types: str, **rules: Any) -> Schema:
@@ -42,6 +45,12 @@ def _when(name: str, value: str, **required: Schema) -> Schema:
     return {"if": condition, "then": _object(required)}
 
 
+def _of_function(function: Schema) -> Schema:
+    """If `type` is "function", or is left out for that, `function` is required."""
+    condition = {"type": "object", "properties": {"type": {"enum": ["function", None]}}}
+    return {"if": condition, "then": _object({"function": function})}
+
+
 _TEXT = _of("string")
 _FLAG = _of("boolean")
 _ANY_OBJECT = _of("object")
@@ -73,7 +82,7 @@ def request_schemas(strict: bool, roles: list[str]) -> dict[str, Schema]:
         "completions": _object(
             {"prompt": prompt},
             **shared,
-            best_of=_between("integer", 0, 20),
+            best_of=_between("integer", 0, 20 if strict else 128),
             echo=_FLAG,
             logprobs=_between("integer", 0, 5) if strict else _logprobs_of_completions(),
             suffix=_TEXT,
@@ -94,17 +103,18 @@ def request_schemas(strict: bool, roles: list[str]) -> dict[str, Schema]:
             schema["properties"]["model"] = _given(_TEXT)
             schema["additionalProperties"] = False
     else:
-        # vLLM takes `messages` for embeddings and `prompt_embeds` for completions.
-        for endpoint, other in (("embeddings", "messages"), ("completions", "prompt_embeds")):
+        # What vLLM and llama.cpp take in place of `input` and `prompt`.
+        others = {"embeddings": ("messages", "content"), "completions": ("prompt_embeds",)}
+        for endpoint, names in others.items():
             schema = schemas[endpoint]
-            schema["if"] = {"not": {"required": [other]}}
+            schema["if"] = {"propertyNames": {"not": {"enum": list(names)}}}
             schema["then"] = {"required": schema.pop("required")}
     return schemas
 
 
 def _logprobs_of_completions() -> Schema:
-    # Clients that share code with chat send `false` here.
-    return _of("integer", "boolean", minimum=0, maximum=5)
+    # Clients that share code with chat send `false` here. To vLLM, -1 is the whole vocabulary.
+    return _of("integer", "boolean", minimum=-1)
 
 
 def _generation(strict: bool) -> dict[str, Schema]:
@@ -151,15 +161,21 @@ def _messages(strict: bool, roles: list[str]) -> Schema:
     }
     if not strict:
         parts["image_url"] |= {"type": ["object", "string"]}
-    part = _object({"type": _one_of(*parts) if strict else _TEXT})
-    part["allOf"] = [_when("type", kind, **{kind: schema}) for kind, schema in parts.items()]
+    holds_its_kind = [_when("type", kind, **{kind: schema}) for kind, schema in parts.items()]
+    if strict:
+        part = _object({"type": _one_of(*parts)}) | {"allOf": holds_its_kind}
+        function = _object({"name": _TEXT}, arguments=_TEXT)
+    else:
+        # vLLM tells a part's type from its members, and finds media that it has cached by `uuid`.
+        part = _object(type=_TEXT) | {"type": ["object", "string"]}
+        part |= {"if": {"required": ["uuid"]}, "else": {"allOf": holds_its_kind}}
+        function = _object(name=_TEXT, arguments=_of("string", "object"))
+    role = _of("string", enum=[*ROLES, *roles])
     if not strict:
-        part["type"] = ["object", "string"]
-    arguments = _TEXT if strict else _of("string", "object")
-    function = _object({"name": _TEXT}, arguments=arguments)
+        role = _TEXT | {"if": {"enum": _RARE_ROLES}, "else": role}
     call = _object({"id": _TEXT, "type": _TEXT} if strict else None, function=function)
     message = _object(
-        {"role": _of("string", enum=[*ROLES, *roles])},
+        {"role": role},
         content=_of("string", "array", items=_given(part)),
         name=_TEXT,
         refusal=_TEXT,
@@ -169,8 +185,10 @@ def _messages(strict: bool, roles: list[str]) -> Schema:
         tool_call_id=_TEXT,
     )
     content = _of("string", "array")
-    message["if"] = {"required": ["role"], "properties": {"role": {"enum": list(ROLES[:3])}}}
-    message["then"] = _object({"content": content})
+    # In vLLM and SGLang, a system message may bring only `tools`.
+    with_content = list(ROLES[:3]) if strict else ["user"]
+    message["if"] = {"required": ["role"], "properties": {"role": {"enum": with_content}}}
+    message["then"] = _object({"content": content}) if strict else {"required": ["content"]}
     if strict:
         message["allOf"] = [_when("role", "tool", tool_call_id=_TEXT, content=content)]
         message["properties"]["annotations"] = _of("array")
@@ -180,17 +198,19 @@ def _messages(strict: bool, roles: list[str]) -> Schema:
 
 def _chat(strict: bool) -> dict[str, Schema]:
     name = _of("string", pattern="^[a-zA-Z0-9_-]{1,64}$") if strict else _of("string", minLength=1)
-    function = _object({"name": name}, description=_TEXT, parameters=_ANY_OBJECT, strict=_FLAG)
-    tool = _object({"type": _one_of("function", "custom") if strict else _TEXT})
-    tool |= _when("type", "function", function=function)
+    parameters = _ANY_OBJECT if strict else _of("object", "boolean")
+    function = _object({"name": name}, description=_TEXT, parameters=parameters, strict=_FLAG)
+    tool = _object({"type": _one_of("function", "custom")}) if strict else _object(type=_TEXT)
+    tool |= _of_function(function)
     # "any" is Mistral's word for "required".
     modes = ["none", "auto", "required"] + ([] if strict else ["any"])
     tool_choice = _of(
         "string", "object", allOf=[{"if": {"type": "string"}, "then": {"enum": modes}}]
     )
-    tool_choice |= _when("type", "function", function=_object({"name": _TEXT}))
-    formats = _one_of("text", "json_object", "json_schema") if strict else _TEXT
-    response_format = _object({"type": formats}, json_schema=_object(schema=_ANY_OBJECT))
+    tool_choice |= _of_function(_object({"name": _TEXT}))
+    formats = {"type": _one_of("text", "json_object", "json_schema")} if strict else None
+    response_format = _object(formats, json_schema=_object(schema=_ANY_OBJECT))
+    response_format["properties"].setdefault("type", _TEXT)
     metadata = _ANY_OBJECT
     if strict:
         response_format |= _when("type", "json_schema", json_schema=_object({"name": name}))
@@ -205,7 +225,7 @@ def _chat(strict: bool) -> dict[str, Schema]:
     fields = {
         "max_completion_tokens": _of("integer", minimum=0 if strict else -1),
         "logprobs": _FLAG,
-        "top_logprobs": _between("integer", 0, 20),
+        "top_logprobs": _between("integer", 0, 20) if strict else _of("integer", minimum=-1),
         "tools": _array(tool),
         "tool_choice": tool_choice,
         "parallel_tool_calls": _FLAG,

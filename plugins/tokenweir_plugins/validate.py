@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from tokenweir import Exchange, Reject, hookimpl
-from tokenweir_plugins.extensions import openai_endpoint
+from tokenweir_plugins.extensions import object_at, openai_endpoint
 from tokenweir_plugins.request_schemas import Schema, request_schemas
 from tokenweir_plugins.schema_check import SchemaCheck
 
@@ -83,12 +83,18 @@ def _refuse_nan(fields: dict[str, Any], prefix: str) -> None:
 
 def _check_tool_choice(body: dict[str, Any]) -> None:
     choice = body.get("tool_choice")
-    if choice == "required" and not body.get("tools"):
+    is_named = isinstance(choice, dict) and choice.get("type") in ("function", None)
+    if choice != "required" and not is_named:
+        return
+    # Messages may bring tools of their own.
+    lists = [each.get("tools") for each in (body, *body["messages"])]
+    tools = [tool for each in lists if isinstance(each, list) for tool in each]
+    if choice == "required" and not tools:
         _refuse("tool_choice", 'is "required", but there are no tools')
-    if isinstance(choice, dict) and choice.get("type") == "function":
-        tools = body.get("tools") or ()
-        names = [tool["function"]["name"] for tool in tools if tool["type"] == "function"]
-        if (name := choice["function"]["name"]) not in names:
+    if is_named:
+        functions = [object_at(tool, "function") for tool in tools if isinstance(tool, dict)]
+        names = [str(each["name"]) for each in functions if "name" in each]
+        if (name := body["tool_choice"]["function"]["name"]) not in names:
             offered = ", ".join(names)[:400] or "there are none"
             _refuse("tool_choice.function.name", f"must name a tool ({offered}), got {name[:80]!r}")
 

@@ -1,5 +1,9 @@
+import asyncio
+import json
+
 import pytest
 
+from harness import DONE, eventually
 from tokenweir import Reject, Reply, Rewrite, TextPlugin, hookimpl
 from tokenweir.testing import CUT, HANG_UP, STALL, Rig, chunk, reply
 from tokenweir_plugins.cache import Cache
@@ -171,3 +175,47 @@ def test_the_least_recently_used_entry_makes_room():
 def test_entries_expire():
     with Rig(Cache(when="always", ttl=1e-9)) as rig:
         assert [verdict(rig.send()) for _ in range(2)] == ["miss", "miss"]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"tools": [{"type": "mcp"}]}, {"background": True}, {"prompt": {"id": "p"}}]
+)
+def test_a_request_that_acts_at_the_server_always_gets_there(fields):
+    with Rig(ALWAYS) as rig:
+        assert [verdict(rig.send(endpoint="responses", **fields)) for _ in "12"] == ["bypass"] * 2
+
+
+KEYS = {name: {"key": name * 20} for name in "ab"}
+A, B = ({"Authorization": f"Bearer {name * 20}"} for name in "ab")
+
+
+@pytest.mark.parametrize("stored_by_b", [1, 20])
+def test_what_one_key_stores_makes_no_difference_to_another(stored_by_b):
+    with Rig(Cache(when="always", max_mib=0.05), keys=KEYS) as rig:
+        for prompt in "1234":
+            rig.send(prompt, backend="x" * 10_000, headers=A)
+        for number in range(stored_by_b):
+            rig.send(str(number), backend="x" * 10_000, headers=B)
+        assert [verdict(rig.send(each, headers=A)) for each in "432"] == ["hit", "hit", "miss"]
+        assert verdict(rig.send(str(stored_by_b - 1), headers=B)) == "hit"
+
+
+async def test_a_keys_streams_are_recorded_only_while_their_sum_fits(proxy, upstream):
+    client = await proxy([{"cache": {"when": "always", "max_mib": 0.025}}])
+
+    def frame(each):
+        return f"data: {json.dumps(each)}\n\n".encode()
+
+    long = frame(chunk("x" * 15_000))
+
+    async def is_stored(seed):
+        upstream.streams(long, frame(FINISH), DONE)
+        await client.stream(seed=seed)
+        return (await client.stream(seed=seed)).headers["X-Cache"] == "hit"
+
+    upstream.streams(long, asyncio.Event())
+    async with client.open_stream() as unfinished:
+        await unfinished.content.readany()
+        assert not await is_stored(1)
+    await eventually(upstream.hung_up.is_set)
+    assert await is_stored(2)

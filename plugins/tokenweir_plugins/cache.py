@@ -3,7 +3,7 @@ import json
 import pickle
 import re
 import time
-from collections.abc import AsyncIterator, MutableMapping
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from fnmatch import translate
 from typing import Any, Literal, NamedTuple
@@ -22,8 +22,6 @@ from tokenweir import (
 )
 
 _ENDPOINTS = ("chat", "completions", "responses", "messages", "embeddings", "rerank")
-# With these, the server's own state decides the answer, or no one entry serves both forms.
-_UNCACHEABLE_FIELDS = ("background", "conversation", "mcp_servers", "container", "audio")
 # Any other header may be a credential or change the answer, so it is part of the key.
 _INCIDENTAL_HEADERS = (
     *("accept", "accept-encoding", "cache-control", "connection", "content-*", "host", "pragma"),
@@ -33,6 +31,7 @@ _INCIDENTAL_HEADERS = (
 )
 _FAILED = (None, "", "error", "abort", "cancelled")
 _ENTRY_OVERHEAD = 512
+_SMALLEST_SHARE = 4096
 
 
 class _Entry(NamedTuple):
@@ -42,11 +41,33 @@ class _Entry(NamedTuple):
 
 
 @dataclass
+class _Share:
+    """One client key's part of the cache."""
+
+    entries: TTLCache[bytes, _Entry]
+    #: The size of its replies that are under way and will be stored.
+    recording: int = 0
+
+    def shrink_to(self, room: int) -> None:
+        self.entries.expire()
+        while self.entries.currsize > room:
+            self.entries.popitem()
+
+
+@dataclass
 class _Notes:
     client: list[tuple[str, str]]
     wishes: str
     key: bytes | None = None
     reply: bytes | None = None
+    share: _Share | None = None
+    #: This request's part of `share.recording`.
+    recorded: int = 0
+
+    def release(self) -> None:
+        if self.share:
+            self.share.recording -= self.recorded
+        self.recorded = 0
 
 
 @dataclass
@@ -65,9 +86,12 @@ class Cache:
         ignored = map(translate, [*_INCIDENTAL_HEADERS, *self.ignore_headers])
         self._is_ignored = re.compile("|".join(ignored), re.IGNORECASE).match
         self._room = int(self.max_mib * 2**20)
-        self._entries: MutableMapping[bytes, _Entry] = TTLCache(
-            self._room, self.ttl, getsizeof=_size_of
+        # Equal shares. If one key could use another's spare room, its own misses would tell it
+        # when the other stores a reply, and how large that is.
+        self._shares: TTLCache[str | None, _Share] = TTLCache(
+            max(1, self._room // _SMALLEST_SHARE), self.ttl
         )
+        self._room_for_each = self._room
         self._lookups = counter(
             "cache_lookups_total", "Requests, by hit, miss or bypass.", ["result"]
         )
@@ -85,12 +109,14 @@ class Cache:
         notes: _Notes = exchange.state[id(self)]
         max_age = re.search(r"max-age=(\d{1,15})", notes.wishes)
         is_wanted = (max_age or self.when == "always") and "no-store" not in notes.wishes
-        if not is_wanted or any(map(exchange.body.get, _UNCACHEABLE_FIELDS)):
+        # Audio differs between a whole reply and a stream, so no one entry serves both.
+        if not is_wanted or not exchange.is_repeatable or exchange.body.get("audio"):
             notes.key = None
             self._report(exchange, "bypass")
             return None
         notes.key = self._key(exchange, notes)
-        entry = None if "no-cache" in notes.wishes else self._entries.get(notes.key)
+        notes.share = self._share_of(exchange)
+        entry = None if "no-cache" in notes.wishes else notes.share.entries.get(notes.key)
         age = time.monotonic() - entry.stored_at if entry else 0
         if entry is None or (max_age and age >= int(max_age[1])):
             self._report(exchange, "miss")
@@ -104,7 +130,8 @@ class Cache:
         notes = exchange.state.get(id(self))
         is_success = notes and notes.key and reply.status == 200 and not reply.is_error
         if notes and is_success and _is_finished(exchange, reply.json):
-            notes.reply = pickle.dumps(reply.json)
+            pickled = pickle.dumps(reply.json)
+            notes.reply = pickled if self._reserve(notes, len(pickled)) else None
 
     @hookimpl(tryfirst=True)
     def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
@@ -115,21 +142,47 @@ class Cache:
     def on_finish(self, exchange: Exchange) -> None:
         # Only now is it known that nothing failed, and that the answer was the backend's.
         notes = exchange.state.pop(id(self), None)
-        if notes and notes.key and notes.reply and exchange.outcome == "ok":
-            entry = _Entry(notes.reply, time.monotonic())
-            if _size_of(entry) <= self._room:
-                self._entries[notes.key] = entry
+        if notes is None:
+            return
+        notes.release()
+        if notes.key and notes.reply and exchange.outcome == "ok":
+            entry, share = _Entry(notes.reply, time.monotonic()), self._share_of(exchange)
+            if _size_of(entry) <= self._room_for_each:
+                share.entries[notes.key] = entry
+                share.shrink_to(self._room_for_each)
+
+    def _share_of(self, exchange: Exchange) -> _Share:
+        """The key's share, which lasts for `ttl` from now."""
+        name = exchange.key_name
+        share = self._shares.get(name) or _Share(TTLCache(self._room, self.ttl, getsizeof=_size_of))
+        self._shares[name] = share
+        before, self._room_for_each = self._room_for_each, self._room // (len(self._shares) or 1)
+        if self._room_for_each < before:
+            for each in list(self._shares.values()):
+                each.shrink_to(self._room_for_each)
+        return share
+
+    def _reserve(self, notes: _Notes, size: int) -> bool:
+        """Count more of a reply against its key. If there is no room, give up on storing it."""
+        assert notes.share is not None
+        notes.share.recording += size
+        notes.recorded += size
+        has_room = notes.share.recording <= self._room_for_each
+        if not has_room:
+            notes.release()
+        return has_room
 
     async def _record(
         self, exchange: Exchange, notes: _Notes, events: AsyncIterator[Event]
     ) -> AsyncIterator[Event]:
-        assembler, size = Assembler(), 0
+        assembler: Assembler | None = Assembler()
         async for event in events:
-            size += len(event.data or "")
-            if size <= self._room:
+            if assembler and self._reserve(notes, len(event.data or "")):
                 assembler.add(event)
+            else:
+                assembler = None
             yield event
-        if size <= self._room and _is_finished(exchange, whole := assembler.json):
+        if assembler and _is_finished(exchange, whole := assembler.json):
             if "choices" in whole and not whole.get("usage"):
                 read, written = exchange.stats.input_tokens or 0, exchange.stats.output_tokens
                 whole["usage"] = {"prompt_tokens": read, "completion_tokens": written}

@@ -1,8 +1,9 @@
 import pytest
 
-from tokenweir import hookimpl
+from tokenweir import Exchange, hookimpl
 from tokenweir.errors import StartupError
 from tokenweir.testing import Rig, run
+from tokenweir_plugins.set_params import SetParams
 
 CAP = {"caps": {"max_tokens": 100}}
 THINKING = "chat_template_kwargs/enable_thinking"
@@ -81,3 +82,10 @@ def test_a_later_edit_does_not_reach_the_next_request():
 def test_a_limit_that_is_no_count_stops_start_up():
     with pytest.raises(StartupError, match="max_tokens must be a count of tokens"):
         Rig({"set_params": {"defaults": {"max_tokens": "many"}}})
+
+
+def test_a_compaction_gains_no_fields():
+    options = {"defaults": {"top_p": 1}, "overrides": {"seed": 1}, "caps": {"max_tokens": 9}}
+    request = Exchange("POST", "/v1/responses/compact", "responses", body={"input": "a", "n": 1})
+    SetParams(**options, remove=["n"]).on_request(request)
+    assert request.body == {"input": "a"}

@@ -35,6 +35,9 @@ class SetParams:
         for path in self.remove:
             for holder, name in _places(body, path):
                 del holder[name]
+        # It takes hardly any of a response's fields, and OpenAI refuses the others.
+        if exchange.path.lower().endswith("/responses/compact"):
+            return
         for path, value in self.defaults.items():
             if all(holder[name] is None for holder, name in _places(body, path)):
                 _set(exchange, path, value)

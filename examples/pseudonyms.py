@@ -8,13 +8,13 @@ class Pseudonyms(TextPlugin):
     """Show the model stand-ins for e-mail addresses, and put the real ones back in its reply."""
 
     @hookimpl
-    def on_request(self, exchange: Exchange) -> None:
+    async def on_request(self, exchange: Exchange) -> None:
         stand_ins = exchange.state["stand_ins"] = {}
 
         def hide(match):
             return stand_ins.setdefault(match[0], f"person{len(stand_ins) + 1}@example.com")
 
-        Rewrite(ADDRESS, hide, kinds=EVERYWHERE).request(exchange)
+        await Rewrite(ADDRESS, hide, kinds=EVERYWHERE).request_async(exchange)
 
     def rewrite(self, exchange: Exchange) -> Rewrite | None:
         real = {fake: address for address, fake in exchange.state.get("stand_ins", {}).items()}

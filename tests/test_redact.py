@@ -1,7 +1,9 @@
 import json
+from unicodedata import normalize
 
 import pytest
 
+from tokenweir import Reply
 from tokenweir.errors import StartupError
 from tokenweir.testing import Rig, assert_same_at_every_split, chunk, events, reply, run
 
@@ -101,3 +103,64 @@ def test_either_direction_can_be_left_alone(off, counted):
 def test_useless_patterns_stop_start_up(patterns, said):
     with pytest.raises(StartupError, match=said):
         Rig({"redact": {"patterns": patterns}})
+
+
+def test_so_are_its_instructions_its_input_items_and_a_compaction():
+    items = [
+        {"type": "message", "role": "user", "content": [{"type": "input_text", "text": KEY}]},
+        {"type": "function_call", "name": "f", "arguments": json.dumps([KEY])},
+        {"type": "function_call_output", "output": KEY},
+    ]
+    stored = {"object": "response", "instructions": KEY, "output": items[:2]}
+    compacted = {"object": "response.compaction", "output": items}
+    with Rig(REDACT, passthrough=["/v1/*"]) as rig:
+        results = [
+            rig.get("/v1/responses/r/input_items", backend={"object": "list", "data": items}),
+            rig.get("/v1/conversations/c/items", backend={"object": "list", "data": items}),
+            rig.send({}, path="/v1/responses/r/cancel", backend=Reply(stored)),
+            rig.send({"input": KEY}, path="/v1/responses/compact", backend=Reply(compacted)),
+        ]
+    assert [result.body.count(b"[REDACTED]") for result in results] == [3] * 4
+    assert results[-1].sent["input"] == "[REDACTED]"
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "said"),
+    [
+        ("chat", Reply({"error": {"message": f"Cannot parse {KEY}", "code": 500}}, 500)),
+        ("embeddings", Reply({"detail": [{"input": [KEY]}]}, 422)),
+        ("chat", [chunk("a"), {"error": {"message": KEY}}]),
+        ("responses", [{"type": "response.failed", "response": {"error": {"message": KEY}}}]),
+    ],
+)
+def test_an_error_does_not_quote_the_match(endpoint, said):
+    result = run(REDACT, backend=said, endpoint=endpoint, stream=isinstance(said, list))
+    assert b"[REDACTED]" in result.body and b"81x" not in result.body
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "fields"),
+    [
+        ("embeddings", {"input": [[1, 2]]}),
+        ("native", {"prompt": ["a", 7]}),
+        ("chat", {"nvext": {"token_data": [7]}}),
+    ],
+)
+def test_a_prompt_of_token_ids_is_refused_unless_it_is_allowed(endpoint, fields):
+    refused = run(REDACT, endpoint=endpoint, **fields)
+    assert refused.sent is None and "allow_token_ids" in refused.error["message"]
+    allowing = {"redact": REDACT["redact"] | {"allow_token_ids": True}}
+    assert run(allowing, endpoint=endpoint, **fields).status == 200
+
+
+@pytest.mark.parametrize("typed", ["NFC", "NFD"])
+@pytest.mark.parametrize("said", ["NFC", "NFD"])
+@pytest.mark.parametrize(
+    "pattern",
+    [r"\bJosé\b", "(?i)JOSÉ", "Jos[éè]", "J[a-zé]+", r"(?<=é )J\w+", r"(?P<né>J)[\w-]+(?#é)"],
+)
+def test_an_accent_matches_in_either_form_and_other_text_keeps_its_own(pattern, typed, said):
+    plugin = {"redact": {"patterns": [normalize(typed, pattern)]}}
+    text = f"é {normalize(said, 'José, café')}"
+    result = assert_same_at_every_split(plugin, text, endpoints=["chat"])
+    assert result.text == f"é [REDACTED], {normalize(said, 'café')}"

@@ -325,7 +325,7 @@ def odd_value(chance, depth):
     return chance.choice([None, True, 0, 1, "", "a", "ab", '{"a', *chance.sample(TYPES, 2)])
 
 
-def test_events_of_no_known_shape_break_nothing():
+async def test_events_of_no_known_shape_break_nothing():
     chance, rewrite = random.Random(0), Rewrite("ab", "#", kinds=EVERYTHING)
     for _ in range(500):
         rewriter, assembler = StreamRewriter(rewrite._new_scanner, EVERYTHING), Assembler()
@@ -333,6 +333,6 @@ def test_events_of_no_known_shape_break_nothing():
             if isinstance(odd := odd_value(chance, 4), dict):
                 event = Event(json=odd | {"type": chance.choice([None, *TYPES])})
                 assembler.add(event)
-                assert rewriter.push(event)[-1] is event
+                assert (await rewriter.push(event))[-1] is event
         assert all(event.data for event in rewriter.finish())
         assert isinstance(assembler.json, dict)

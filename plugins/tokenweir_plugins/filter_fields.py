@@ -1,4 +1,5 @@
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -6,6 +7,7 @@ from tokenweir import Endpoint, Event, Exchange, Reject, Reply, hookimpl
 from tokenweir_plugins import typed_events
 from tokenweir_plugins.extensions import openai_endpoint
 from tokenweir_plugins.field_paths import MISSING, Needed, Paths, look_up, split
+from tokenweir_plugins.off_loop import in_thread_if_large
 
 _REQUEST_FIELDS = ("response_fields", "requested_fields")
 _MAX_PATHS = 256
@@ -33,11 +35,9 @@ class FilterFields:
         self._requested(exchange)
 
     @hookimpl
-    def on_response(self, exchange: Exchange, reply: Reply) -> None:
+    def on_response(self, exchange: Exchange, reply: Reply) -> Coroutine[Any, Any, None] | None:
         filters = self._filters(exchange)
-        if filters and not reply.is_error:
-            for each in filters:
-                reply.json = each.whole(reply.json)
+        return _filter_whole(filters, reply) if filters and not reply.is_error else None
 
     @hookimpl
     def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
@@ -65,6 +65,11 @@ class FilterFields:
                 exchange.state[key] = exchange.state.get(key, []) + paths
         requested: list[str] = exchange.state.get(key, [])
         return requested
+
+
+async def _filter_whole(filters: list["_Filter"], reply: Reply) -> None:
+    for each in filters:
+        reply.json = await in_thread_if_large(reply.json, functools.partial(each.whole, reply.json))
 
 
 async def _filtered(filters: list["_Filter"], events: AsyncIterator[Event]) -> AsyncIterator[Event]:

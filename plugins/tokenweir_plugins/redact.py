@@ -1,7 +1,15 @@
+import itertools
 import re
 from dataclasses import dataclass
+from typing import Any
 
-from tokenweir import Exchange, Rewrite, TextPlugin, counter, hookimpl
+from tokenweir import Exchange, Reject, Rewrite, TextPlugin, counter, hookimpl
+from tokenweir_plugins.accents import in_either_form
+from tokenweir_plugins.extensions import object_at
+
+# Where servers take a prompt as token ids.
+_PROMPT_FIELDS = ["prompt", "input", "content", "input_prefix", "input_suffix"]
+_PROMPT_FIELDS += ["input_ids", "prompt_token_ids", "token_data"]
 
 
 @dataclass
@@ -12,6 +20,7 @@ class Redact(TextPlugin):
     replacement: str = "[REDACTED]"
     prompts: bool = True
     replies: bool = True
+    allow_token_ids: bool = False
 
     def __post_init__(self) -> None:
         if not self.patterns:
@@ -23,9 +32,12 @@ class Redact(TextPlugin):
         self._in_replies = self._counted_rewrite("reply")
 
     @hookimpl
-    def on_request(self, exchange: Exchange) -> None:
+    async def on_request(self, exchange: Exchange) -> None:
         if self.prompts:
-            self._in_prompts.request(exchange)
+            if not self.allow_token_ids:
+                _refuse_token_ids(exchange.body)
+                _refuse_token_ids(object_at(exchange.body, "nvext"))
+            await self._in_prompts.request_async(exchange)
 
     def rewrite(self, exchange: Exchange) -> Rewrite | None:
         return self._in_replies if self.replies else None
@@ -37,4 +49,23 @@ class Redact(TextPlugin):
             redactions.labels(where).inc()
             return self.replacement
 
-        return Rewrite(self.patterns, replace, kinds=("text", "reasoning", "arguments"))
+        patterns = [in_either_form(re.compile(each)) for each in self.patterns]
+        return Rewrite(patterns, replace, kinds=("text", "reasoning", "arguments", "error", "echo"))
+
+
+def _refuse_token_ids(fields: dict[str, Any]) -> None:
+    for name in _PROMPT_FIELDS:
+        if _holds_numbers(fields.get(name)):
+            message = (
+                f"{name} holds token ids, which cannot be redacted. Send text, or set "
+                "`allow_token_ids` on the redact plugin."
+            )
+            raise Reject(message, param=name, code="unsupported_value")
+
+
+def _holds_numbers(prompt: Any) -> bool:
+    """In a list, or in a list of lists."""
+    if not isinstance(prompt, list):
+        return False
+    inner = itertools.chain.from_iterable(each for each in prompt if isinstance(each, list))
+    return not {int, float}.isdisjoint(map(type, itertools.chain(prompt, inner)))

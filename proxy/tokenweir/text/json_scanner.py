@@ -4,6 +4,7 @@ Each string is searched as its reader will see it, with escapes undone, and so i
 What does not match keeps its spelling.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -11,15 +12,12 @@ from collections.abc import Callable
 from tokenweir.text.scanner import Scanner
 
 _HIGH, _LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
-_IN_STRING = re.compile(
-    rf"""(?P<plain>[^"\\]+)
-    | (?P<quote>")
-    | (?P<pair>{_HIGH}{_LOW})
-    | (?P<cut>(?:{_HIGH})?(?:\\(?:u[0-9a-fA-F]{{0,3}})?)?\Z)
-    | (?P<escape>\\u[0-9a-fA-F]{{4}}|\\["\\/bfnrt])
-    | (?P<stray>\\)""",
-    re.VERBOSE,
-)
+_ESCAPE = re.compile(rf'{_HIGH}{_LOW}|\\u[0-9a-fA-F]{{4}}|\\["\\/bfnrt]')
+_CHARACTER = re.compile(rf"{_ESCAPE.pattern}|.", re.DOTALL)
+# The start of an escape that the next piece may complete.
+_CUT = rf"(?:{_HIGH})?(?:\\(?:u[0-9a-fA-F]{{0,3}})?)?\Z"
+# A string's text, and then its closing quote or a cut escape.
+_IN_STRING = re.compile(rf'((?:[^"\\]++|(?!{_CUT})(?:{_ESCAPE.pattern}|\\))*+)(?:(")|({_CUT}))')
 _BARE = re.compile(r'([^"{}\[\],:]*)([{}\[\],:]*)("?)')
 _WORDS = ("true", "false", "null", "")
 
@@ -36,6 +34,12 @@ class JsonScanner:
         self._spellings: list[str] = []
         self._cut_escape = ""
         self._bare: list[str] = []
+        self._bare_size = 0
+
+    @property
+    def held(self) -> int:
+        scanner = self._plain or self._string
+        return scanner.held if scanner else self._bare_size
 
     def feed(self, piece: str, last: bool) -> str:
         if not self._has_begun and (start := piece.lstrip()):
@@ -61,9 +65,10 @@ class JsonScanner:
         assert match is not None
         bare, punctuation, quote = match.groups()
         self._bare.append(bare)
+        self._bare_size += len(bare)
         if punctuation or quote or last:
             spaced = "".join(self._bare)
-            self._bare.clear()
+            self._bare, self._bare_size = [], 0
             if (old := spaced.strip()) not in _WORDS:
                 new = self._new_scanner().feed(old, last=True)
                 if new != old:
@@ -77,27 +82,39 @@ class JsonScanner:
     def _read_string(
         self, scanner: Scanner, text: str, position: int, last: bool, out: list[str]
     ) -> int:
-        read, spellings, closing = [], self._spellings, ""
-        for token in _IN_STRING.finditer(text, position):
-            position, spelt = token.end(), token[0]
-            if token.lastgroup == "quote":
-                closing, self._string = spelt, None
-                break
-            if token.lastgroup in ("pair", "escape"):
-                read.append(json.loads(f'"{spelt}"'))
-                spellings.append(spelt)
-            elif token.lastgroup == "cut" and not last:
-                self._cut_escape += spelt
-            else:
-                read.append(spelt)
-                spellings += spelt
+        match = _IN_STRING.match(text, position)
+        assert match is not None
+        spelt, closing, cut = match.groups("")
+        read = _ESCAPE.sub(lambda escape: _unescaped(escape[0]), spelt) if "\\" in spelt else spelt
+        if last:
+            spelt, read = spelt + cut, read + cut
+        else:
+            self._cut_escape = cut
+        if closing:
+            self._string = None
+        edits, spellings = scanner.edits(read, last or bool(closing)), self._spellings
+        if closing and not spellings and all(new is None for _, new in edits):
+            out += [spelt, closing]
+            return match.end()
+        spellings += spelt if len(spelt) == len(read) else _characters(spelt, cut if last else "")
         used = 0
-        for old, new in scanner.edits("".join(read), last or bool(closing)):
+        for old, new in edits:
             out.append("".join(spellings[used : used + len(old)]) if new is None else _escaped(new))
             used += len(old)
         del spellings[:used]
         out.append(closing)
-        return position
+        return match.end()
+
+
+def _characters(spelt: str, cut: str) -> list[str]:
+    """How each character is spelt. A `cut` escape at the end stands for itself."""
+    return [*_CHARACTER.findall(spelt.removesuffix(cut)), *cut]
+
+
+@functools.lru_cache(maxsize=4096)
+def _unescaped(escape: str) -> str:
+    character: str = json.loads(f'"{escape}"')
+    return character
 
 
 def _escaped(text: str) -> str:

@@ -42,9 +42,12 @@ class Pattern:
             self._tree = self._sequence(self._either(tree, run))
             self._skipping = _compiler.compile(self._tree)
 
+    def may_match(self, text: str) -> bool:
+        return self._needed in text
+
     def matches(self, text: str, start: int) -> Iterator[re.Match[str]]:
         """What `finditer` finds."""
-        if self._needed not in text:
+        if not self.may_match(text):
             return iter(())
         if self._skipping is None:
             return self._pattern.finditer(text, start)

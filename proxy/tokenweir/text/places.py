@@ -10,7 +10,9 @@ from typing import Any, Literal
 from tokenweir import jsonio
 from tokenweir.exchange import Exchange
 
-Kind = Literal["text", "reasoning", "arguments"]
+Kind = Literal["text", "reasoning", "arguments", "error", "echo"]
+#: The kinds that a reply may quote without the model having said them there.
+INCIDENTAL: tuple[Kind, ...] = ("error", "echo")
 #: Each object or array on the way to a value, with the key that leads on from it.
 Trail = tuple[tuple[Any, Any], ...]
 
@@ -38,6 +40,11 @@ _REQUEST_ROLES = {
     **dict.fromkeys(("query", "documents", "texts"), "user"),
     "prediction": "assistant",
 }
+# Where a reply repeats what it was asked: Responses, llama.cpp's native endpoints, and vLLM.
+_ECHOES = ("instructions", "prompt", "prompt_text")
+_BESIDE_ERRORS = ("response", "output", "choices")
+# Members that programs act on, and that quote nothing.
+_LABELS = ("type", "code", "object", "role", "id")
 # The same text again: as logprobs, token ids, or llama.cpp's debugging copy of the reply.
 _TOKEN_FIELDS = frozenset(
     {"logprobs", "prompt_logprobs", "completion_probabilities", "probs", "__verbose"}
@@ -106,6 +113,29 @@ def reply_texts(json: Any) -> list[Text]:
     ]
 
 
+def incidental_texts(json: Any, is_error: bool) -> list[Text]:
+    """The error messages in a reply or event, and its copies of the request's text."""
+    found: list[Text] = []
+    # Servers put an error's words under many names, so in a bare error every string counts.
+    if is_error and isinstance(json, dict) and json.keys().isdisjoint(_BESIDE_ERRORS):
+        _collect_strings(json, json, "error", found)
+        return found
+    for reply in replies_in(json):
+        holder = reply["response"] if isinstance(reply.get("response"), dict) else reply
+        _collect_strings(holder, ("error",), "error", found)
+        _collect_strings(holder, _ECHOES, "echo", found)
+    return found
+
+
+def item_texts(json: Any) -> list[Text]:
+    """Every text of a stored conversation's item, or of a list of them."""
+    found: list[Text] = []
+    items = replies_in(json)
+    for position in range(len(items)):
+        _collect(((items, position),), "text", "user", found)
+    return found
+
+
 def replies_in(json: Any) -> list[dict[str, Any]]:
     """llama.cpp answers several prompts with an array, and OpenAI lists stored replies."""
     if isinstance(json, dict) and json.get("object") == "list":
@@ -168,6 +198,17 @@ def _told_by_type(label: str, kind: Kind, role: str) -> tuple[Kind, str]:
     if label.endswith(("_call_output", "tool_result")):
         return "text", "tool"
     return kind, role
+
+
+def _collect_strings(holder: Any, keys: Iterable[Any], kind: Kind, found: list[Text]) -> None:
+    for key in keys:
+        value = holder.get(key) if isinstance(holder, dict) else holder[key]
+        if isinstance(value, dict | list):
+            _collect_strings(
+                value, value if isinstance(value, dict) else range(len(value)), kind, found
+            )
+        elif isinstance(value, str) and key not in _LABELS:
+            found.append(Text(kind, "system", ((holder, key),)))
 
 
 def _collect_descriptions(value: Any, found: list[Text]) -> None:

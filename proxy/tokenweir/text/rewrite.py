@@ -1,30 +1,40 @@
 """A text transform that is written once, for whole replies, streams and requests."""
 
 import abc
+import asyncio
+import functools
 import re
 import typing
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 
+from tokenweir import jsonio
 from tokenweir.endpoints import GENERATING
 from tokenweir.event import Event
 from tokenweir.exchange import Exchange
 from tokenweir.hooks import hookimpl
 from tokenweir.reply import Reply
 from tokenweir.text.json_scanner import JsonScanner
+from tokenweir.text.pacing import Feeder, Pacer
 from tokenweir.text.patterns import prepared
 from tokenweir.text.places import (
+    INCIDENTAL,
     Kind,
     Text,
+    incidental_texts,
+    item_texts,
     remove_tokens,
     replies_in,
     reply_texts,
     request_texts,
 )
 from tokenweir.text.scanner import Replace, Scanner
-from tokenweir.text.streams import Feeder, StreamRewriter
+from tokenweir.text.streams import StreamRewriter
 
 Regex = str | re.Pattern[str]
-_STORED_REPLIES = ("response", "chat.completion")
+_STORED_REPLIES = ("response", "response.compaction", "chat.completion")
+_STORED_ITEMS = re.compile(r"/(responses|conversations|completions)/.+/(\w*items|messages)", re.I)
+# Bytes of JSON in which finding the texts may take more than some milliseconds.
+_LARGE = 2**18
 
 
 class Rewrite:
@@ -56,19 +66,22 @@ class Rewrite:
         return self._new_plain_scanner().feed(text, last=True)
 
     def request(self, exchange: Exchange) -> None:
-        """Rewrite the texts that the model would read."""
+        """Rewrite the texts that the model would read. Nothing else runs meanwhile."""
         self._rewrite(request_texts(exchange))
 
     def reply(self, exchange: Exchange, reply: Reply) -> None:
-        """Rewrite the generated text of a whole reply."""
-        if exchange.endpoint not in GENERATING and exchange.endpoint != "other":
-            return
-        for json in replies_in(reply.json):
-            # GET /v1/responses/ID would otherwise be a way round.
-            if exchange.endpoint != "other" or json.get("object") in _STORED_REPLIES:
-                self._rewrite(reply_texts(json))
-                if not self._keep_tokens:
-                    remove_tokens(json)
+        """Rewrite the generated text of a whole reply. Nothing else runs meanwhile."""
+        self._rewrite(self._open_reply(exchange, reply))
+
+    async def request_async(self, exchange: Exchange) -> None:
+        """As `request`, while other requests go on."""
+        size = len(jsonio.dumps(exchange.body))
+        await self._rewrite_paced(size, functools.partial(request_texts, exchange))
+
+    async def reply_async(self, exchange: Exchange, reply: Reply) -> None:
+        """As `reply`, while other requests go on."""
+        size = len(reply._bytes or b"")
+        await self._rewrite_paced(size, functools.partial(self._open_reply, exchange, reply))
 
     async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
         """Rewrite the generated text of a stream. If it is cut, what was held back is not sent."""
@@ -76,15 +89,51 @@ class Rewrite:
         async for event in events:
             if not self._keep_tokens:
                 remove_tokens(event.json)
-            for each in rewriter.push(event):
+            for each in await rewriter.push(event):
                 yield each
         for each in rewriter.finish():
             yield each
 
+    def _open_reply(self, exchange: Exchange, reply: Reply) -> list[Text]:
+        """The reply's texts, once its tokens are removed."""
+        is_generated = exchange.endpoint in GENERATING
+        if exchange.endpoint == "other" and _STORED_ITEMS.search(exchange.path):
+            replies, texts = replies_in(reply.json), item_texts(reply.json)
+        elif is_generated or exchange.endpoint == "other":
+            # Fetching what a server has stored would otherwise be a way round.
+            replies = [
+                json
+                for json in replies_in(reply.json)
+                if is_generated or json.get("object") in _STORED_REPLIES
+            ]
+            texts = reply_texts(replies)
+        else:
+            replies, texts = [], []
+        if not self._keep_tokens:
+            remove_tokens(replies)
+        if not self._kinds.isdisjoint(INCIDENTAL) and (replies or reply.is_error):
+            texts += incidental_texts(reply.json, reply.is_error)
+        return texts
+
     def _rewrite(self, texts: list[Text]) -> None:
         for text in texts:
-            if text.kind in self._kinds:
-                text.value = self._new_scanner(text.is_json).feed(text.value, last=True)
+            if text.kind in self._kinds and self._may_match(value := text.value, text.is_json):
+                text.value = self._new_scanner(text.is_json).feed(value, last=True)
+
+    async def _rewrite_paced(self, size: int, find_texts: Callable[[], list[Text]]) -> None:
+        # Only the walk is in a thread: a replacement is the plugin's code, and stays on the loop.
+        texts = await asyncio.to_thread(find_texts) if size > _LARGE else find_texts()
+        pacer = Pacer()
+        for text in texts:
+            if text.kind in self._kinds and self._may_match(value := text.value, text.is_json):
+                text.value = await pacer.feed(self._new_scanner(text.is_json), value, last=True)
+            else:
+                await pacer.count(0)
+
+    def _may_match(self, text: str, is_json: bool) -> bool:
+        """A quick look that rules most text out. An escape could hide part of a match from it."""
+        has_escapes = is_json and "\\" in text
+        return has_escapes or any(pattern.may_match(text) for pattern in self._patterns)
 
     def _new_scanner(self, is_json: bool) -> Feeder:
         return JsonScanner(self._new_plain_scanner) if is_json else self._new_plain_scanner()
@@ -101,9 +150,9 @@ class TextPlugin(abc.ABC):
         """What to do to this exchange's reply. None leaves it alone."""
 
     @hookimpl
-    def on_response(self, exchange: Exchange, reply: Reply) -> None:
+    async def on_response(self, exchange: Exchange, reply: Reply) -> None:
         if rewrite := self.rewrite(exchange):
-            rewrite.reply(exchange, reply)
+            await rewrite.reply_async(exchange, reply)
 
     @hookimpl
     def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:

@@ -10,6 +10,11 @@ Replace = Callable[[re.Match[str]], str]
 Edit = tuple[str, str | None]
 # Held text is searched again once it has grown by this part, so that the work stays linear.
 _GROWTH = 1 / 64
+# Pieces this long are no model's tokens, so nobody waits for each, and the text may double first.
+_LONG_PIECE = 1000
+# Searching for an unfinished match takes memory for each character held. Past this many, the text
+# is searched only once more, when it ends.
+_MAX_WINDOW = 2**20
 
 
 class Scanner:
@@ -25,6 +30,10 @@ class Scanner:
         self._unsearched: list[str] = []
         self._unsearched_size = 0
 
+    @property
+    def held(self) -> int:
+        return len(self._window) + self._unsearched_size
+
     def feed(self, piece: str, last: bool) -> str:
         """What can be sent now that `piece` has come."""
         edits = self.edits(piece, last)
@@ -34,7 +43,8 @@ class Scanner:
         """As `feed`. If text does follow the `last`, a match across the gap loses its remainder."""
         self._unsearched.append(piece)
         self._unsearched_size += len(piece)
-        if not last and self._unsearched_size < len(self._window) * _GROWTH:
+        size, growth = len(self._window), 1 if len(piece) > _LONG_PIECE else _GROWTH
+        if not last and (self._unsearched_size < size * growth or size > _MAX_WINDOW):
             return []
         self._window = text = self._window + "".join(self._unsearched)
         self._unsearched, self._unsearched_size = [], 0

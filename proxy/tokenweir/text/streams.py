@@ -1,16 +1,20 @@
 """Rewrite each text of a stream with a scanner of its own, and send what it held when it ends."""
 
+import io
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
+from tokenweir.errors import Failure
 from tokenweir.event import Event
+from tokenweir.text.pacing import SLICE, Feeder, Pacer
 from tokenweir.text.pieces import Owner, Piece, read_event
-from tokenweir.text.places import Kind, Text
+from tokenweir.text.places import INCIDENTAL, Kind, Text, incidental_texts
 
-
-class Feeder(Protocol):
-    def feed(self, piece: str, last: bool) -> str: ...
+#: The characters that one stream may make us keep: far more than any model writes in a reply.
+MAX_KEPT = 2**25
+# A lane's objects take about as much memory as this many characters.
+_COST_OF_A_LANE = 2048
 
 
 @dataclass(slots=True, eq=False)
@@ -18,7 +22,9 @@ class _Lane:
     scanner: Feeder
     latest: Piece
     #: What came in and what went out, where closing events will repeat the text.
-    history: list[tuple[str, str]] = field(default_factory=list)
+    history: tuple[io.StringIO, io.StringIO] | None = None
+    #: What the scanner held after the latest piece.
+    held: int = 0
 
 
 class StreamRewriter:
@@ -26,6 +32,7 @@ class StreamRewriter:
         """`new_scanner` is told whether its text is JSON."""
         self._new_scanner = new_scanner
         self._kinds = kinds
+        self._has_incidental_kinds = any(kind in kinds for kind in INCIDENTAL)
         self._lanes: dict[tuple[Owner, Hashable], _Lane] = {}
         self._open: dict[Owner, dict[Hashable, _Lane]] = {}
         # A replacement may differ from call to call, and closing events must agree with the deltas.
@@ -33,9 +40,11 @@ class StreamRewriter:
         self._is_repeating = False
         self._has_named_events = False
         self._added = 0
+        self._kept = 0
+        self._pacer = Pacer()
         self._next_number: int | None = None
 
-    def push(self, event: Event) -> list[Event]:
+    async def push(self, event: Event) -> list[Event]:
         """The events to send now that `event` has come."""
         json = event.json
         if not json:
@@ -48,12 +57,23 @@ class StreamRewriter:
         events = self._close_interrupted(reading.pieces)
         for piece in reading.pieces:
             if piece.text.kind in self._kinds:
-                piece.text.value = self._feed(self._lane_of(piece), piece.text.value, last=False)
+                lane, old = self._lane_of(piece), piece.text.value
+                if len(old) > SLICE:
+                    new = await self._pacer.feed(lane.scanner, old, last=False)
+                else:
+                    new = lane.scanner.feed(old, last=False)
+                self._note(lane, old, new)
+                piece.text.value = new
         for ended in reading.ended:
             events += self._close_owned_by(ended, reading.pieces)
+        if self._has_incidental_kinds:
+            reading.wholes += incidental_texts(json, event.is_error)
         for text in reading.wholes:
             if text.kind in self._kinds:
-                self._rewrite_whole(text)
+                await self._rewrite_whole(text)
+        if self._kept > MAX_KEPT:
+            message = f"The reply is too long to rewrite: over {MAX_KEPT} characters were held."
+            raise Failure(message, 502, code="reply_too_large")
         self._renumber(json, events)
         return [*events, event]
 
@@ -68,15 +88,18 @@ class StreamRewriter:
         if lane is None:
             lane = _Lane(self._new_scanner(piece.is_json), piece)
             self._lanes[piece.owner, piece.name] = lane
+            self._kept += _COST_OF_A_LANE
         lane.latest = piece
         self._open.setdefault(piece.owner, {})[piece.name] = lane
         return lane
 
-    def _feed(self, lane: _Lane, old: str, last: bool) -> str:
-        new = lane.scanner.feed(old, last)
+    def _note(self, lane: _Lane, old: str, new: str) -> None:
+        held = lane.scanner.held
+        self._kept += held - lane.held
+        lane.held = held
         if self._is_repeating:
-            lane.history.append((old, new))
-        return new
+            lane.history = lane.history or (io.StringIO(), io.StringIO())
+            self._kept += lane.history[0].write(old) + lane.history[1].write(new)
 
     def _close_interrupted(self, pieces: list[Piece]) -> list[Event]:
         """Chat has no end of reasoning but the answer's start, which must not overtake it."""
@@ -105,10 +128,11 @@ class StreamRewriter:
             del self._open[piece.owner][piece.name]
             if not self._open[piece.owner]:
                 del self._open[piece.owner]
-            rest = self._feed(lane, "", last=True)
+            rest = lane.scanner.feed("", last=True)
+            self._note(lane, "", rest)
             if lane.history:
-                old, new = map("".join, zip(*lane.history, strict=True))
-                self._rewritten[piece.text.kind, old] = new
+                old, new = (each.getvalue() for each in lane.history)
+                self._remember(piece.text.kind, old, new)
             if any(piece is each for each in present):
                 piece.text.value += rest
             elif rest:
@@ -118,11 +142,16 @@ class StreamRewriter:
                 )
         return events
 
-    def _rewrite_whole(self, text: Text) -> None:
+    async def _rewrite_whole(self, text: Text) -> None:
         old = text.value
         if (text.kind, old) not in self._rewritten:
-            self._rewritten[text.kind, old] = self._new_scanner(text.is_json).feed(old, last=True)
+            new = await self._pacer.feed(self._new_scanner(text.is_json), old, last=True)
+            self._remember(text.kind, old, new)
         text.value = self._rewritten[text.kind, old]
+
+    def _remember(self, kind: Kind, old: str, new: str) -> None:
+        self._rewritten[kind, old] = new
+        self._kept += len(old) + len(new)
 
     def _renumber(self, json: dict[str, Any], added: list[Event]) -> None:
         if type(number := json.get("sequence_number")) is int:

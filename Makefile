@@ -4,7 +4,7 @@ CONFIG ?= config.example.yaml
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run test test-interop lint bench llama browser clean
+.PHONY: run test test-interop test-lowest lint bench llama browser clean
 
 run: .venv/embedded.installed
 	$(BIN)/tokenweir serve $(CONFIG) $(ARGS)
@@ -15,6 +15,12 @@ test: .venv/dev.installed
 # Real servers and clients, installed into .tools. Needs npm, micromamba and a browser.
 test-interop: .venv/dev.installed $(addprefix .tools/,$(addsuffix .installed,llama redis dynamo clients aiperf node)) browser
 	$(BIN)/python -m pytest tests/interop $(ARGS)
+
+# The oldest release that pyproject.toml allows of each library, on tests that use every one.
+LOWEST_TESTS := $(addprefix tests/test_,$(addsuffix .py,cache config engine_guided forwarding keys \
+	model_sources network operations otel validate wire)) tests/interop/test_redis.py
+test-lowest: .tools/lowest.installed .tools/redis.installed
+	.tools/lowest/bin/python -m pytest -m 'not model' $(LOWEST_TESTS) $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -49,6 +55,15 @@ llama: .venv/created
 .venv/dev.installed: .venv/embedded.installed
 	@echo "Installing the test and lint tools into .venv"
 	@$(PIP) install --quiet --editable '.[embedded,otel,redis,dev]'
+	@touch $@
+
+# Made anew, since an installer keeps a newer release that is already there.
+.tools/lowest.installed: pyproject.toml
+	rm -rf .tools/lowest
+	$(call environment,lowest,uv)
+	.tools/lowest/bin/python scripts/install_llama.py
+	.tools/lowest/bin/uv pip install --quiet --python .tools/lowest --resolution lowest-direct \
+		--editable . --requirements pyproject.toml $(addprefix --extra ,embedded otel redis test)
 	@touch $@
 
 .tools/llama.installed:

@@ -1,6 +1,7 @@
 """What ends the running command, and what must not."""
 
 import asyncio
+import json
 import os
 import resource
 import signal
@@ -61,7 +62,7 @@ async def test_any_number_of_sigterms_is_a_clean_exit(serve):
 
 
 @alone_and_with_workers
-async def test_output_that_nobody_reads_holds_up_nothing(tmp_path, upstream, workers):
+async def test_output_that_nobody_reads_holds_up_nothing(tmp_path, upstream, random_gguf, workers):
     noisy = """
         import logging
         print("x" * 100_000)
@@ -72,15 +73,17 @@ async def test_output_that_nobody_reads_holds_up_nothing(tmp_path, upstream, wor
             logging.getLogger("noisy").warning("y" * 100_000)
     """
     (tmp_path / "noisy.py").write_text(source(noisy))
-    (config := tmp_path / "config.yaml").write_text(f"{{plugins: [noisy.py], workers: {workers}}}")
-    command = [*TOKENWEIR, "serve", config, "--upstream", upstream.url]
-    command += ["--port", str(port := free_port())]
+    local = {"model": str(random_gguf), "threads": 1, "preload": False}
+    keys = {"backends": {"up": {"url": upstream.url}, "local": local}, "plugins": ["noisy.py"]}
+    (config := tmp_path / "config.yaml").write_text(json.dumps(keys | {"workers": workers}))
+    command = [*TOKENWEIR, "serve", config, "--port", str(port := free_port())]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             await eventually(lambda: is_listening(port))
             await asyncio.sleep(0.5)
             async with client_for(f"http://127.0.0.1:{port}") as client, asyncio.timeout(30):
                 assert {(await client.chat()).status for _ in range(100)} == {200}
+                assert (await client.chat(model="local", max_tokens=1)).status == 200
             process.terminate()
             assert await asyncio.to_thread(process.wait, 20) == 0
         finally:

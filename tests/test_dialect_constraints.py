@@ -70,6 +70,7 @@ def send(proxy, upstream):
         ("vllm", CHAT, {"n_predict": 9}, {"max_tokens": 9}),
         ("vllm-any", CHAT, outputs(regex="a"), outputs(regex="a") | {"guided_regex": "a"}),
         ("vllm-legacy", CHAT, outputs(choice=["a"]), {"guided_choice": ["a"]}),
+        ("vllm-any", RESPONSES, {"guided_json": SCHEMA}, text_format()),
         ("dynamo", CHAT, {"ebnf": GBNF}, {"guided_grammar": GBNF}),
         ("sglang", CHAT, {"json_schema": SCHEMA}, chat_format()),
         ("sglang", CHAT, {"grammar": GBNF}, {"ebnf": GBNF}),

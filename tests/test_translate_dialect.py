@@ -82,7 +82,7 @@ async def test_an_unlimited_completion_does_not_become_one_of_16_tokens(
         ("llamacpp", CHAT, {"guided_grammar": 'start: "a"'}),
         ("llamacpp", "/v1/messages", {"ignore_eos": True}),
         ("sglang", CHAT, {"guided_whitespace_pattern": " ", "guided_json": SCHEMA}),
-        ("vllm-legacy", "/v1/responses", {"guided_json": SCHEMA}),
+        ("vllm-legacy", "/v1/responses", {"guided_regex": "a"}),
         ("sglang", "/v1/responses", {"min_tokens": 5}),
         ("ollama", CHAT, {"ignore_eos": True}),
         ("openai", CHAT, {"guided_choice": ["a"]}),

@@ -114,6 +114,9 @@ def _guided(it: _Respelling) -> None:
     name = f"guided_{'json' if it.is_json else it.kind}"
     if it.is_the_apis_own or (it.is_only_in(name) and it.endpoint in _CLASSIC):
         return
+    if it.endpoint == "responses" and it.request.dialect != "dynamo":
+        _schema_alone(it)
+        return
     if it.endpoint not in _CLASSIC or it.kind == "other":
         it.refuse()
     it.take("whitespace_pattern")

@@ -78,7 +78,11 @@ def total(metrics, name):
 
 def config_for(arguments, replicas, balance, passing_key, plugins):
     keys = {name: name for name in ("polite", "stalling", "large")}
-    keys |= {"load": {"key": "load", "max_concurrent": 2 * arguments.streams + 10}}
+    keys["load"] = {
+        "key": "load",
+        "max_concurrent": 2 * arguments.streams + 10,
+        "all_metrics": True,
+    }
     return {
         "backends": {
             "pool": {"url": [f"127.0.0.1:{port}" for port in replicas.ports], "balance": balance},

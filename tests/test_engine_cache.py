@@ -112,6 +112,13 @@ async def test_a_salt_keeps_prefixes_apart(engine, salted):
     assert counts == [0, 0, 49]
 
 
+async def test_a_salt_in_nvext_cannot_replace_the_one_at_the_root(engine):
+    client = await engine()
+    await complete(client, words(50, 0), cache_salt="a")
+    fields = {"cache_salt": "b", "nvext": {"cache_salt": "a"}}
+    assert [cached(await complete(client, words(50, 0), **fields)) for _ in "ab"] == [0, 49]
+
+
 async def test_the_stalest_tokens_go_first(engine):
     client = await engine(context=512, cache_tokens=512)
     for seed in (1, 2, 1, 3):

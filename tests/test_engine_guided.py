@@ -31,6 +31,8 @@ SUM = r"\d{1,3}( [+-] \d{1,3}){2}"
 GBNF = 'root ::= number (" " [+\\u002d] " " number){2} # a sum\nnumber ::= [0-9]{1,3}'
 LARK = 'start: NUMBER (" " ("+" | "-") " " NUMBER)~2\nNUMBER: /[0-9]{1,3}/'
 CHOICES = ["yes", 'say "no"', "n/a\n", "vielleicht 🤷", "yes, but"]
+OFF = {"guided_json": {}, "json_schema": {}, "guided_grammar": "", "grammar": "\n"}
+OFF |= {"guided_regex": "", "guided_choice": [], "structured_outputs": {"regex": ""}}
 
 
 def is_person(text):
@@ -53,6 +55,9 @@ CONSTRAINTS = [
     ({"guided_grammar": LARK}, is_sum),
     ({"grammar": GBNF}, is_sum),
     ({"guided_choice": CHOICES}, CHOICES.__contains__),
+    ({"grammar": GBNF, "grammar_string": GBNF}, is_sum),
+    ({"regex_pattern": SUM}, is_sum),
+    ({"format": PERSON}, is_person),
     ({"guided_choice": ["only"]}, "only".__eq__),
     ({"guided_choice": ["\x7f\0"]}, "\x7f\0".__eq__),
     ({"guided_json": {"const": [], "uniqueItems": False}}, "[]".__eq__),
@@ -111,6 +116,15 @@ async def test_a_stream_and_a_completion_are_held_to_it_too(client):
     assert is_sum(completion.json["choices"][0]["text"])
 
 
+async def test_an_empty_constraint_is_none_but_an_empty_response_schema_is_any_json(engine):
+    client = await engine([])
+    assert is_sum((await answers(client, regex=SUM, **OFF))[0][0])
+    assert await answers(client, max_tokens=9, **OFF) == await answers(client, max_tokens=9)
+    any_json = {"type": "json_schema", "json_schema": {"name": "any", "schema": {}}}
+    for text, _ in await answers(client, n=8, max_tokens=3, response_format=any_json, **OFF):
+        assert text[0] in '{["-0123456789tfn'
+
+
 async def test_json_object_is_any_object(client):
     closing = {"logit_bias": {"3": 6, "94": 8}}  # A quote and a brace, or it would ramble.
     for text, reason in await answers(
@@ -159,8 +173,8 @@ async def test_an_answer_cut_by_the_limit_says_so(client):
         ({"guided_json": {"enum": [[2**53 + 1]]}}, "more digits"),
         ({"guided_json": {"items": {"minimum": 10**400}}}, "more digits"),
         ({"guided_json": {"minProperties": 2}}, "one name twice"),
-        ({"guided_json": {}, "guided_whitespace_pattern": "("}, "unclosed group"),
-        ({"guided_json": {}, "guided_whitespace_pattern": "[ x]*"}, "only spaces"),
+        ({"guided_json": ALWAYS_A, "guided_whitespace_pattern": "("}, "unclosed group"),
+        ({"guided_json": ALWAYS_A, "guided_whitespace_pattern": "[ x]*"}, "only spaces"),
         ({"guided_regex": "(a"}, "unclosed group"),
         ({"guided_regex": "(?<=a)b"}, "look-around"),
         ({"guided_regex": "\ud83e"}, "surrogate"),

@@ -220,3 +220,85 @@ async def test_the_error_for_a_long_prompt_has_its_place_and_the_numbers(client)
     result = await client.post(COMPLETIONS, {"prompt": ["a", "a" * 9000]})
     assert result.error["code"] == "context_length_exceeded"
     assert "is 8192 tokens, but prompt[1] has 9000" in result.error["message"]
+
+
+SAMPLERS_OFF = {
+    **dict.fromkeys(("top_a", "mirostat", "mirostat_mode", "dry_multiplier", "nsigma", "skew"), 0),
+    **dict.fromkeys(("xtc_probability", "smoothing_factor", "eta_cutoff", "min_keep"), 0),
+    **dict.fromkeys(("tfs", "typical", "guidance_scale", "rep_pen", "rep_pen_slope"), 1),
+    **dict.fromkeys(("custom_token_bans", "negative_prompt", "grammar_string"), ""),
+    "top_n_sigma": -1,
+    "adaptive_target": -1,
+    "banned_strings": [],
+    "add_bos_token": True,
+    "mirostat_tau": 5,
+    "dry_base": 1.75,
+    "xtc_threshold": 0.1,
+    "repeat_last_n": 64,
+    "dynatemp_low": 1,
+    "dynatemp_high": 1,
+    "do_sample": True,
+    "sampler_seed": -1,
+    "samplers": ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+    "sampler_order": [6, 0, 1, 3, 4, 2, 5],
+}
+A_OR_B = {"logit_bias": {"66": 50, "67": 25}, "max_tokens": 6}
+
+
+async def test_samplers_that_are_off_change_nothing(client):
+    fields = {"temperature": 1, "seed": 3, "max_tokens": 20, "cache_prompt": False}
+    plain = await complete(client, "a", **fields)
+    assert texts(await complete(client, "a", **SAMPLERS_OFF, **fields)) == texts(plain)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_n_sigma": 1},
+        {"mirostat_mode": 2},
+        {"top_a": 0.2},
+        {"tfs_z": 0.9},
+        {"banned_strings": ["a"]},
+        {"custom_token_bans": "1,2"},
+        {"stop_regex": "a+"},
+        {"max_temp": 2, "min_temp": 0.5},
+        {"samplers": ["min_p", "top_k", "top_p", "temperature"]},
+        {"sampler_order": [0, 2, 5, 6], "rep_pen": 1.1},
+        {"samplers": 7},
+        {"rep_pen": "much"},
+    ],
+    ids=str,
+)
+async def test_another_servers_sampler_is_refused_by_name(client, fields):
+    result = await client.chat(**fields, max_tokens=1)
+    assert (result.status, result.error["param"]) == (400, next(iter(fields)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"rep_pen": 1000, "repeat_last_n": 1}, "ababab"),
+        ({"repeat_penalty": 1000, "repeat_last_n": 0}, "aaaaaa"),
+        ({"options": {"repeat_penalty": 1000, "repeat_last_n": 1}}, "ababab"),
+        ({"repetition_penalty": 1000, "repetition_penalty_range": 1}, "ababab"),
+        ({"frequency_penalty": 2, "repeat_last_n": 1}, "aaaaaa"),
+        ({"max_tokens": None, "max_new_tokens": 2}, "aa"),
+        ({"stop": ["x"], "stopping_strings": ["aa"]}, ""),
+    ],
+    ids=str,
+)
+async def test_other_servers_names_for_our_fields_are_honoured(client, fields, text):
+    assert texts(await complete(client, "c", **A_OR_B | fields)) == [text]
+
+
+async def test_the_temperature_can_come_before_the_filters(client):
+    fields = A_OR_B | {"temperature": None, "top_p": 0.9, "seed": 1, "options": {"temperature": 99}}
+    assert texts(await complete(client, "c", **fields)) == ["aaaaaa"]
+    for first in ({"temperature_last": False}, {"samplers": "tkpm"}):
+        assert texts(await complete(client, "c", **fields, **first)) != ["aaaaaa"]
+
+
+async def test_more_messages_than_the_context_has_tokens_are_refused_unread(client):
+    result = await client.chat(messages=[{"role": "user", "content": "a"}] * 20_000)
+    assert result.error["code"] == "context_length_exceeded"
+    assert "there are 20000 messages" in result.error["message"]

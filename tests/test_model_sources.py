@@ -237,3 +237,35 @@ async def test_a_wrong_name_on_the_hub_is_explained(hub, model, problem):
     assert done.returncode == 1
     assert problem in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr
+
+
+async def failure_of(model, env, limit=""):
+    command = ["sh", "-c", f'{limit} exec "$@"', "sh", *TOKENWEIR, "serve", "--port", "0"]
+    command += ["--model", model]
+    done = await asyncio.to_thread(subprocess.run, command, env=env, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr
+    return done.stderr.splitlines()[-1]
+
+
+async def test_a_download_that_cannot_be_stored_names_the_cause_and_the_folder(hub, tmp_path):
+    model, cache = "hf:owner/repo/tiny-Q8.gguf", hub["HF_HUB_CACHE"]
+    full = await failure_of(model, hub, "ulimit -f 64;")
+    assert f"cannot write to the model cache {cache}: File too large" in full
+    (tmp_path / "file").touch()
+    misplaced = await failure_of(model, hub | {"HF_HUB_CACHE": str(tmp_path / "file" / "hub")})
+    assert "file/hub: Not a directory; set HF_HUB_CACHE" in misplaced
+    assert "Hugging Face" not in full + misplaced
+
+
+async def test_a_conversion_that_cannot_be_stored_names_the_cause_and_the_folder(tmp_path, cache):
+    write_checkpoint(tmp_path / "model")
+    problem = await failure_of(str(tmp_path / "model"), os.environ, "ulimit -f 32;")
+    assert f"cannot write to the model cache {cache}: File too large" in problem
+    assert not list(cache.glob("*.partial"))
+
+
+def test_missing_weights_are_named(tmp_path):
+    write_checkpoint(tmp_path / "model")
+    (tmp_path / "model" / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match=r"cannot read the weights .*model\.safetensors"):
+        gguf_for(str(tmp_path / "model"))

@@ -68,6 +68,10 @@ def _response_format(given: Any) -> Grammar:
     return _schema({"type": "object"} if schema is None else schema)
 
 
+def _ollama_format(given: Any) -> Grammar:
+    return _schema({"type": "object"} if given == "json" else given)
+
+
 def _text(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError(f"expected a string, got {type(value).__name__}")
@@ -78,6 +82,9 @@ _READERS: dict[str, Callable[[Any], Grammar]] = {
     "response_format": _response_format,
     **dict.fromkeys(("guided_json", "json_schema", "structured_outputs.json"), _schema),
     **dict.fromkeys(("guided_regex", "regex", "structured_outputs.regex"), _regex),
+    "regex_pattern": _regex,
+    "grammar_string": _grammar,
+    "format": _ollama_format,
     **dict.fromkeys(("guided_choice", "structured_outputs.choice"), _choice),
     **dict.fromkeys(("guided_grammar", "grammar", "ebnf", "structured_outputs.grammar"), _grammar),
     "structured_outputs.json_object": lambda _: _schema({"type": "object"}),
@@ -92,9 +99,11 @@ def constraint_in(body: dict[str, Any]) -> Constraint | None:
     if not given:
         return None
     param = given[0]
-    if len(given) > 1:
-        message = f"{param} and {given[1]} both constrain the output; send only one of them"
-        raise Reject(message, param=param, code="conflicting_parameters")
+    for other in given[1:]:
+        # Front ends send one constraint under each server's name for it.
+        if (_READERS[other], fields[other]) != (_READERS[param], fields[param]):
+            message = f"{param} and {other} both constrain the output; send only one of them"
+            raise Reject(message, param=param, code="conflicting_parameters")
     try:
         grammar = _READERS[param](fields[param])
         for name in _WHITESPACE if "json_schema" in grammar else ():
@@ -108,11 +117,12 @@ def constraint_in(body: dict[str, Any]) -> Constraint | None:
 
 
 def _says_nothing(name: str, value: Any) -> bool:
-    if name == "response_format" and isinstance(value, dict):
+    """Front ends send an empty constraint for "off"."""
+    if name == "response_format" and isinstance(value, dict) and value:
         return value.get("type") == "text"
-    if name in ("grammar", "ebnf", "regex") and value == "":
-        return True
-    return value is None or value is False or value == []
+    if isinstance(value, str) and _READERS[name] is not _regex:
+        return value.strip() in ("", "{}")
+    return value is None or value is False or value in ("", [], {})
 
 
 def _structured_outputs(given: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tokenweir.engine.chat import Turn
 from tokenweir.engine.choice import Choice, Part, echo_scores
+from tokenweir.engine.clients import Client
 from tokenweir.engine.context import Layout
 from tokenweir.engine.guide import Guide
 from tokenweir.engine.job import Job, Progress
@@ -35,14 +36,23 @@ class Order:
 
 class Generation:
     def __init__(
-        self, order: Order, vocabulary: Vocabulary, layout: Layout, submit: Callable[[Job], None]
+        self,
+        order: Order,
+        client: Client,
+        vocabulary: Vocabulary,
+        layout: Layout,
+        submit: Callable[[Job], None],
     ) -> None:
+        self._client = client
         self._order = order
         self._vocabulary = vocabulary
         self._context = layout.context
         self._submit = submit
         request = order.request
         self._n = request.n or 1
+        self._stops = request.stops
+        # A stop string must not leave an answer that breaks its constraint.
+        self._is_judged = bool(order.guide and self._stops)
         self._salt = object() if request.cache_prompt is False else request.cache_salt
         self._inbox: asyncio.Queue[tuple[int, Progress]] = asyncio.Queue()
         self._under_way: dict[int, tuple[Choice, Job]] = {}
@@ -78,11 +88,16 @@ class Generation:
             raise Failure(progress.error, 422, code="constraint_failed")
         choice, job = self._under_way[index]
         counted = choice.generated
-        part = choice.take(job, progress)
+        if self._is_judged and job.guide and job.guide.is_slow:
+            part = await self._client.run(choice.take, job, progress)
+        else:
+            part = choice.take(job, progress)
         self._completion_tokens += choice.generated - counted
         if index in self._unheard:
             self._unheard.remove(index)
             part = self._open(part, job)
+            if self._order.request.echo or not job.max_tokens:
+                await asyncio.sleep(0)  # Thousands of these can be ready at once.
         if part.finish_reason:
             job.abandoned = True
             del self._under_way[index]
@@ -112,14 +127,13 @@ class Generation:
         return b"".join(map(self._vocabulary.spelling, tokens)).decode(errors="replace")
 
     def _start(self, count: int) -> None:
-        order, request = self._order, self._order.request
+        order = self._order
         for index in itertools.islice(self._unstarted, count):
             prompt = order.prompts[index // self._n]
             job = self._job(index, prompt)
-            # A stop string must not leave an answer that breaks its constraint.
-            judge = order.guide.copy().could_end_after if order.guide and request.stops else None
+            judge = _judge(order.guide) if order.guide and self._is_judged else None
             offset = 0 if job.alternatives is None else len(self._text_of(prompt))
-            text = TextStream(request.stops, judge)
+            text = TextStream(self._stops, judge)
             self._under_way[index] = Choice(index, self._vocabulary, text, order.turn, offset), job
             self._unheard.add(index)
             if job.max_tokens or job.scores_prompt:
@@ -140,11 +154,18 @@ class Generation:
             functools.partial(self._hear, index),
             min_tokens=request.min_tokens or 0,
             ignore_eos=bool(request.ignore_eos),
-            guide=order.guide and order.guide.copy(),
+            guide=order.guide,
             alternatives=request.alternatives,
             scores_prompt=bool(request.echo) and request.alternatives is not None,
             salt=self._salt,
+            client=self._client.name,
         )
 
     def _hear(self, index: int, progress: Progress) -> None:
         self._inbox.put_nowait((index, progress))
+
+
+def _judge(guide: Guide) -> Callable[[str], bool]:
+    """Most replies meet no stop string, and need no second copy of their grammar."""
+    copy = functools.cache(guide.copy)
+    return lambda text: copy().could_end_after(text)

@@ -8,6 +8,8 @@ import json
 from aiohttp import web
 
 from tokenweir.engine.chat import Chat
+from tokenweir.engine.choice import Part
+from tokenweir.engine.clients import Client
 from tokenweir.engine.constraints import constraint_in
 from tokenweir.engine.generation import Generation, Order
 from tokenweir.engine.guide import Grammars, refuse_if_too_intricate
@@ -21,6 +23,12 @@ from tokenweir.engine.sizing import context_for_generating, measure_memory
 from tokenweir.errors import Failure, Reject, StartupError
 from tokenweir.event import Event
 from tokenweir.shapes import DONE
+
+# A whole reply is held until it is complete. This counts its tokens and their logprobs.
+_MOST_ENTRIES = 2_000_000
+# Writing out more than this would hold up the other replies, so a thread does it.
+_FEW_ENTRIES = 2000
+_MOST_UNSENT = 128
 
 
 class Generator:
@@ -58,6 +66,9 @@ class Generator:
             grammar = json.dumps({"grammars": [constraint.grammar]})
             guide = self._grammars.compile(grammar, constraint.param)
         if endpoint == "chat":
+            messages = body.get("messages")
+            if isinstance(messages, list) and len(messages) > self.layout.context:
+                raise self._prompts.too_long("messages", f"there are {len(messages)} messages")
             refuse_if_too_intricate(body.get("tools"), "tools")
             turn = self._chat.prepare(body, constraint and constraint.grammar)
             if turn.grammar not in (None, grammar):
@@ -73,7 +84,6 @@ class Generator:
 
     def _sampling(self, request: Request) -> Sampling:
         given = {each.name: getattr(request, each.name) for each in dataclasses.fields(Sampling)}
-        given["repetition_penalty"] = request.repetition_penalty or request.repeat_penalty
         given["logit_bias"] = {
             self._prompts.token_id(token, "logit_bias"): BANNED if bias is False else bias
             for token, bias in dict(request.logit_bias or ()).items()
@@ -81,7 +91,9 @@ class Generator:
         settings = {name: value for name, value in given.items() if value is not None}
         return dataclasses.replace(self._defaults, **settings)
 
-    async def answer(self, http: web.BaseRequest, order: Order) -> web.StreamResponse | Json:
+    async def answer(
+        self, http: web.BaseRequest, order: Order, client: Client
+    ) -> web.StreamResponse | Json:
         request, vocabulary = order.request, self._model.vocabulary
         shape = Shape(
             vocabulary,
@@ -90,15 +102,12 @@ class Generator:
             streamed=bool(request.stream),
             logprobs=request.alternatives is not None,
         )
-        generation = Generation(order, vocabulary, self.layout, self._scheduler.submit)
+        generation = Generation(order, client, vocabulary, self.layout, self._scheduler.submit)
         try:
             if request.stream:
                 options = request.stream_options or StreamOptions()
-                return await _stream(http, generation, shape, options)
-            parts = []
-            while not generation.is_finished:
-                parts.append(await generation.next_part())
-            return shape.whole(parts) | {"usage": generation.usage}
+                return await _stream(http, generation, shape, options, client)
+            return await _whole(generation, shape, request, client) | {"usage": generation.usage}
         finally:
             generation.abandon()
 
@@ -118,8 +127,29 @@ def _deliver(reports: Reports) -> None:
         job.report(progress)
 
 
+def _entries(part: Part) -> int:
+    return sum([1 + len(each.score.top) for each in part.scored if each.score])
+
+
+async def _whole(generation: Generation, shape: Shape, request: Request, client: Client) -> Json:
+    parts, entries = [], 0
+    while not generation.is_finished:
+        parts.append(part := await generation.next_part())
+        entries += 1 + (_entries(part) if part.scored else 0)
+        if request.echo and part.deltas:
+            entries += len(part.deltas[0]["content"]) // 64  # About an entry's memory.
+        if entries > _MOST_ENTRIES:
+            message = f"The reply has over {_MOST_ENTRIES} tokens and logprobs; stream it instead."
+            raise Reject(message, param="stream", code="reply_too_large")
+    return await client.run(shape.whole, parts) if entries > _FEW_ENTRIES else shape.whole(parts)
+
+
 async def _stream(
-    http: web.BaseRequest, generation: Generation, shape: Shape, options: StreamOptions
+    http: web.BaseRequest,
+    generation: Generation,
+    shape: Shape,
+    options: StreamOptions,
+    client: Client,
 ) -> web.StreamResponse:
     def frame(chunk: Json, with_usage: bool | None = options.continuous_usage_stats) -> bytes:
         if with_usage:
@@ -134,10 +164,13 @@ async def _stream(
         await response.prepare(http)
         try:
             while not generation.is_finished:
-                if ready and not generation.has_more_ready:
+                if ready and (len(ready) > _MOST_UNSENT or not generation.has_more_ready):
                     await response.write(b"".join(ready))
                     ready.clear()
-                ready += map(frame, shape.chunks(await generation.next_part()))
+                part = await generation.next_part()
+                is_long = part.scored and _entries(part) > _FEW_ENTRIES
+                chunks = await client.run(shape.chunks, part) if is_long else shape.chunks(part)
+                ready += map(frame, chunks)
             if options.include_usage:
                 ready.append(frame({**shape.envelope, "choices": []}, with_usage=True))
             ready.append(DONE)

@@ -1,8 +1,10 @@
 """What this machine, and this build of llama.cpp, can compute on."""
 
+import contextlib
 import math
 import os
 import re
+import sys
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,3 +74,14 @@ def _read(path: str) -> str:
         return Path(path).read_text().strip()
     except OSError:
         return ""
+
+
+def give_way(thread: int | None = None) -> None:
+    """Lower a thread's priority, by default the caller's.
+
+    llama.cpp's threads wait for each other many times in a step, so all stall if one loses its
+    core. Only Linux has a priority for each thread.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # It has ended, or its priority is lower already.
+            os.setpriority(os.PRIO_PROCESS, thread or 0, 10)

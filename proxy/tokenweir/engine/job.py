@@ -31,12 +31,15 @@ class Job:
     #: The model may not end its answer before it has this many tokens.
     min_tokens: int = 0
     ignore_eos: bool = False
+    #: At the start of its grammar. The job follows a copy.
     guide: Guide | None = None
     #: How many of the likeliest tokens each score lists. None: no logprobs.
     alternatives: int | None = None
     scores_prompt: bool = False
     #: Jobs share prefixes only if this is equal.
     salt: object = None
+    #: Clients take turns.
+    client: str = ""
 
     #: These two are filled in before the first report. The first token has no score.
     prompt_scores: list[Score] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from tokenweir.engine.context import Layout
 from tokenweir.engine.sequence import Sequence
+from tokenweir.engine.turns import by_client
 
 #: A sequence, and how many of its tokens to compute.
 Piece = tuple[Sequence, int]
@@ -18,6 +19,7 @@ class Planner:
         self._layout = layout
         self._tokens_a_pause = _LEAST_PIECE
         self._is_prompts_turn = False
+        self._rotation = 0
 
     def note_speed(self, tokens: int, seconds: float) -> None:
         if tokens >= _LEAST_PIECE:
@@ -37,11 +39,24 @@ class Planner:
         room = self._layout.step_tokens - len(streams)
         if any(sequence.is_replying for sequence in running):
             room = min(room, self._tokens_a_pause)
-        prompts = self._share_out(feeding, room, self._layout.step_outputs - len(running))
+        # A step without streams is sure to take its first piece, so each client gets to be first.
+        self._rotation += is_prompts_turn or not streams
+        prompts = self._among_clients(feeding, room, self._layout.step_outputs - len(running))
         step = _affordable([] if is_prompts_turn else streams, prompts)
         if streams and not is_prompts_turn and len(step) < len(streams) + len(prompts):
             self._is_prompts_turn = True
         return step
+
+    def _among_clients(self, feeding: list[Sequence], room: int, outputs: int) -> list[Piece]:
+        """Equal shares, and what one client does not need goes to the others."""
+        groups = sorted(by_client(feeding).values(), key=lambda g: sum(s.lane.pending for s in g))
+        shares = []
+        for at, group in enumerate(groups):
+            share = -(-room // (len(groups) - at))
+            shares.append(self._share_out(group, share, outputs // len(groups)))
+            room -= sum(count for _, count in shares[-1])
+        first = self._rotation % len(shares)
+        return [piece for pieces in shares[first:] + shares[:first] for piece in pieces]
 
     @staticmethod
     def _share_out(feeding: list[Sequence], room: int, outputs: int) -> list[Piece]:

@@ -1,5 +1,6 @@
 """A request's prompts or inputs as tokens, checked against the vocabulary and the context."""
 
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,10 +8,11 @@ from tokenweir.engine.vocabulary import Vocabulary
 from tokenweir.errors import Reject
 
 MOST_PROMPTS = 2048
+_CHARACTERS_AT_ONCE = 8192
 
 
 class Prompt(NamedTuple):
-    tokens: list[int]
+    tokens: "array[int]"
     #: As the client sent it, unless it sent tokens.
     text: str | None
 
@@ -40,23 +42,32 @@ class PromptReader:
 
     def _read_one(self, given: Any, param: str, name: str, reply: int) -> Prompt:
         if isinstance(given, str):
-            # Spares us from tokenizing megabytes.
-            if len(given) > self._context * self._vocabulary.longest_token:
-                raise self._too_long(param, f"{name} has {len(given)} characters")
-            prompt = Prompt(self._tokenize(given), given)
+            self._refuse_if_far_too_long(given, param, name)
+            tokens = self._tokenize(given)
         elif isinstance(given, list):
-            prompt = Prompt(given, None)
+            tokens = given
         else:
             raise Reject(f"{name} must be a string or an array of token ids", param=param)
-        size = len(prompt.tokens)
-        if not size:
+        if not tokens:
             raise Reject(f"{name} must not be empty", param=param)
-        if size + reply > self._context:
+        if len(tokens) + reply > self._context:
             needed = f" and the reply needs at least {reply}" if reply else ""
-            raise self._too_long(param, f"{name} has {size} tokens{needed}")
-        if prompt.text is None:
-            return Prompt([self.token_id(each, param) for each in given], None)
-        return prompt
+            raise self.too_long(param, f"{name} has {len(tokens)} tokens{needed}")
+        if isinstance(given, str):
+            return Prompt(array("i", tokens), given)
+        return Prompt(array("i", [self.token_id(each, param) for each in given]), None)
+
+    def _refuse_if_far_too_long(self, text: str, param: str, name: str) -> None:
+        """Spares us from tokenizing megabytes in one call, which cannot be interrupted."""
+        if len(text) > self._context * self._vocabulary.longest_token:
+            raise self.too_long(param, f"{name} has {len(text)} characters")
+        if len(text) < 4 * max(self._context, _CHARACTERS_AT_ONCE):
+            return
+        count = 0
+        for end in range(_CHARACTERS_AT_ONCE, len(text), _CHARACTERS_AT_ONCE):
+            count += len(self._tokenize(text[end - _CHARACTERS_AT_ONCE : end]))
+            if count > 2 * self._context:
+                raise self.too_long(param, f"{name} has about {count * len(text) // end} tokens")
 
     def token_id(self, given: Any, param: str) -> int:
         size = self._vocabulary.size
@@ -65,6 +76,6 @@ class PromptReader:
             raise Reject(message, param=param)
         return int(given)
 
-    def _too_long(self, param: str, problem: str) -> Reject:
+    def too_long(self, param: str, problem: str) -> Reject:
         message = f"This model's maximum context length is {self._context} tokens, but {problem}."
         return Reject(message, param=param, code="context_length_exceeded")

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenweir.engine.constraints import CONSTRAINT_FIELDS
+from tokenweir.engine.foreign_fields import in_our_spelling, unsupported
 from tokenweir.errors import Reject
 
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -16,27 +17,12 @@ _Limit = Annotated[int, Meta(ge=-1)]
 _Alternatives = Annotated[int, Meta(ge=0, le=100)]
 _Fields = TypeVar("_Fields", bound=msgspec.Struct)
 
-# Fields that would change the answer, with the values at which they do not. Null is always one.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("typical_p", "length_penalty"), (1,)),
-    **dict.fromkeys(("n_probs", "mirostat", "dry_multiplier"), (0,)),
-    **dict.fromkeys(("xtc_probability", "dynatemp_range"), (0,)),
-    **dict.fromkeys(
-        ("use_beam_search", "include_stop_str_in_output", "return_token_ids"), (False,)
-    ),
-    **dict.fromkeys(("stop_token_ids", "bad_words", "lora"), ([],)),
-    **dict.fromkeys(("audio", "web_search_options", "moderation", "prompt_embeds"), ()),
-    **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens"), ()),
-    "skip_special_tokens": (True,),
-    "suffix": ("",),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-}
+_MOST_STOP_CHARACTERS = 100_000
 _UNSUPPORTED_IN_NVEXT = ("greed_sampling", "use_raw_prompt", "token_data", "max_thinking_tokens")
 _NOT_ON: dict[str, dict[str, tuple[Any, ...]]] = {
     "chat": {"echo": (False,)},
     "completions": {"tools": ([],), "functions": ([],), "top_logprobs": (0,)},
-    "embeddings": {"messages": ()},
+    "embeddings": {"messages": (), "normalize": (True,), "embd_normalize": (2,)},
 }
 
 
@@ -63,7 +49,9 @@ class Request(msgspec.Struct):
     top_p: _Share | None = None
     min_p: _Share | None = None
     repetition_penalty: _Factor | None = None
-    repeat_penalty: _Factor | None = None
+    penalty_range: _Limit | None = None
+    repeat_last_n: _Limit | None = None
+    temperature_last: bool | None = None
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
     seed: int | None = None
@@ -79,6 +67,13 @@ class Request(msgspec.Struct):
         given = (self.max_completion_tokens, self.max_tokens, self.n_predict)
         limit = next((each for each in given if each is not None), -1)
         return None if limit == -1 else limit
+
+    @property
+    def penalty_window(self) -> int | None:
+        """0 is all tokens as a `penalty_range`, and none as llama.cpp's `repeat_last_n`."""
+        if self.penalty_range is not None and (self.repeat_last_n or 0) <= 0:
+            return self.penalty_range or -1
+        return self.repeat_last_n
 
     @property
     def stops(self) -> list[str]:
@@ -97,6 +92,9 @@ class Request(msgspec.Struct):
             raise Reject("min_tokens must not be above max_tokens", param="min_tokens")
         if self.top_logprobs and self.alternatives is None:
             raise Reject("top_logprobs needs logprobs to be true", param="top_logprobs")
+        if sum(map(len, self.stops)) > _MOST_STOP_CHARACTERS:
+            message = f"stop can have at most {_MOST_STOP_CHARACTERS} characters in all"
+            raise Reject(message, param="stop")
         if self.best_of and self.best_of != (self.n or 1):
             raise unsupported("best_of", "a best_of other than n")
 
@@ -107,13 +105,15 @@ class EmbeddingsRequest(msgspec.Struct):
 
 
 def read_request(body: dict[str, Any], endpoint: str, kind: type[_Fields]) -> _Fields:
-    for name, harmless in (_UNSUPPORTED | _NOT_ON[endpoint]).items():
+    given_as = in_our_spelling(body)
+    for name, harmless in _NOT_ON[endpoint].items():
         if body.get(name) is not None and body[name] not in harmless:
-            raise unsupported(name, name if name in _UNSUPPORTED else f"{name} on {endpoint}")
+            raise unsupported(name, f"{name} on {endpoint}")
     nvext = body.get("nvext")
     for name, value in nvext.items() if isinstance(nvext, dict) else ():
         if name == "cache_salt" and value is not None:
-            body[name] = value
+            # The salt at the root keeps keys apart, so this one must not replace it.
+            body[name] = value if body.get(name) is None else ascii([body[name], value])
         elif value is not None and name in (*kind.__struct_fields__, *CONSTRAINT_FIELDS):
             message = f"nvext.{name} needs the merge_nvext plugin; without it, send it at the root."
             raise Reject(message, param=f"nvext.{name}", code="unsupported_parameter")
@@ -130,9 +130,5 @@ def read_request(body: dict[str, Any], endpoint: str, kind: type[_Fields]) -> _F
         place = re.search(r" - at (?:`key` in )?`\$\.([\w.]+).*`$", str(error))
         if place is None:
             raise Reject(str(error)) from None
-        raise Reject(f"{place[1]}: {str(error)[: place.start()]}", param=place[1]) from None
-
-
-def unsupported(param: str, what: str) -> Reject:
-    message = f"The embedded engine does not support {what}."
-    return Reject(message, param=param, code="unsupported_parameter")
+        param = given_as.get(place[1], place[1])
+        raise Reject(f"{param}: {str(error)[: place.start()]}", param=param) from None

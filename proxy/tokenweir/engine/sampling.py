@@ -50,6 +50,9 @@ class Sampling:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    #: How many of the last tokens the penalties count; -1 for all.
+    penalty_window: int = -1
+    temperature_last: bool = True
     seed: int = -1
     logit_bias: dict[int, float] = field(default_factory=dict)
 
@@ -61,7 +64,8 @@ class Sampling:
 
     @property
     def has_penalties(self) -> bool:
-        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+        is_set = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
+        return bool(is_set and self.penalty_window)
 
 
 def recommended_sampling(model: Model) -> Sampling:
@@ -79,7 +83,8 @@ class Sampler:
         self._ends, self._suppressed = _special_tokens(context.model)
         self._biased = np.fromiter(sampling.logit_bias, np.intp)
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
-        self.penalties = _Penalties(sampling, prompt) if sampling.has_penalties else None
+        kind = _Penalties if sampling.penalty_window < 0 else _RecentPenalties
+        self.penalties = kind(sampling, prompt) if sampling.has_penalties else None
         self._chain = _chain(sampling)
         self._candidates = _Candidates()
         self._candidates_address = ctypes.addressof(self._candidates)
@@ -177,6 +182,25 @@ class _Penalties:
         logits[self._seen] = np.where(seen > 0, seen / factor, seen * factor) - self._deductions
 
 
+class _RecentPenalties(_Penalties):
+    """The same, for only the last tokens."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._recent = np.array(prompt, np.intp)
+        self._replied = 0
+        self.count(())
+
+    def count(self, tokens: Iterable[int]) -> None:
+        sampling, new = self._sampling, np.fromiter(tokens, np.intp)
+        self._recent = recent = np.append(self._recent, new)[-sampling.penalty_window :]
+        self._replied = min(self._replied + len(new), len(recent))
+        self._seen, places = np.unique(recent, return_inverse=True)
+        times = np.bincount(places[len(recent) - self._replied :], minlength=len(self._seen))
+        deductions = times * sampling.frequency_penalty + (times > 0) * sampling.presence_penalty
+        self._deductions = deductions.astype(np.float32)
+
+
 @functools.cache
 def _special_tokens(model: Model) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Those that end a reply, and those that the model's makers never want drawn."""
@@ -209,9 +233,11 @@ def _chain(sampling: Sampling) -> llama_cpp.llama_sampler_p:
             llama_cpp.llama_sampler_init_top_k(min(sampling.top_k, 2**31 - 1)),
             llama_cpp.llama_sampler_init_top_p(sampling.top_p, 1),
             llama_cpp.llama_sampler_init_min_p(sampling.min_p, 1),
-            llama_cpp.llama_sampler_init_temp(sampling.temperature),
             llama_cpp.llama_sampler_init_dist(seed),
         ]
+        # The temperature has no bearing on which tokens top_k keeps.
+        place = 3 if sampling.temperature_last else 1
+        stages.insert(place, llama_cpp.llama_sampler_init_temp(sampling.temperature))
     settings = llama_cpp.llama_sampler_chain_default_params()
     settings.no_perf = True
     chain: llama_cpp.llama_sampler_p = llama_cpp.llama_sampler_chain_init(settings)

@@ -1,6 +1,7 @@
 """From what the config names to a GGUF file on disk."""
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import logging
@@ -8,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from tokenweir.engine.options import HUB_SOURCE
 from tokenweir.errors import StartupError, suggest
@@ -19,13 +21,16 @@ _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _DESCRIBES_MODEL = ("config.json", "generation_config.json", "model.safetensors.index.json")
 _DESCRIBES_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _DESCRIBES_POOLING = ("modules.json", "1_Pooling/config.json")
+_CANNOT_WRITE = {
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS),
+    *(errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST),
+}
 
 
 def gguf_for(model: str) -> Path:
     if source := HUB_SOURCE.fullmatch(model):
         repo, file = source["repo"], source["file"]
-        with _hub_errors(repo):
-            return _hub_gguf(repo, file) if file else _hub_repo(repo)
+        return _hub_gguf(repo, file) if file else _hub_repo(repo)
     path = Path(model)
     if path.is_dir() and not (path / "config.json").exists():
         return path / _only_gguf(model, [each.name for each in path.iterdir()])
@@ -42,12 +47,11 @@ def gguf_for(model: str) -> Path:
 def _converted(name: str, identity: str, folder: Callable[[], Path]) -> Path:
     """The cached conversion of `folder()`, which is called only if there is none yet."""
     target = _cache_path(name, identity)
-    if target.exists():
+    if os.path.exists(target):
         return target
     from tokenweir.engine.convert import convert
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with target.with_suffix(".lock").open("w") as lock:
+    with _writing_to(target.parent, "XDG_CACHE_HOME"), _open_lock(target) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
             source, partial = folder(), target.with_suffix(".partial")
@@ -62,6 +66,11 @@ def _converted(name: str, identity: str, folder: Callable[[], Path]) -> Path:
     return target
 
 
+def _open_lock(target: Path) -> IO[str]:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target.with_suffix(".lock").open("w")
+
+
 def _cache_path(name: str, identity: str) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     digest = hashlib.sha256(os.fsencode(f"{_CONVERSION} {identity}")).hexdigest()[:12]
@@ -71,11 +80,12 @@ def _cache_path(name: str, identity: str) -> Path:
 def _hub_repo(repo: str) -> Path:
     name = repo.partition("/")[2]
     # Without asking the hub, so that a model that has run once starts offline.
-    if (cached := _cache_path(name, repo)).exists():
+    if os.path.exists(cached := _cache_path(name, repo)):
         return cached
     import huggingface_hub
 
-    info = huggingface_hub.model_info(repo)
+    with _hub_errors(repo):
+        info = huggingface_hub.model_info(repo)
     files = [each.rfilename for each in info.siblings or ()]
     weights = [each for each in files if re.fullmatch(r"model[^/]*\.safetensors", each)]
     if not weights or "config.json" not in files:
@@ -102,22 +112,26 @@ def _hub_gguf(repo: str, file: str) -> Path:
     if shards := _SHARD.search(file):
         stem, count = file[: shards.start()], shards[1]
         files = [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1)]
-    cached = [huggingface_hub.try_to_load_from_cache(repo, each) for each in files]
+    with _hub_errors(repo):
+        cached = [huggingface_hub.try_to_load_from_cache(repo, each) for each in files]
     if all(isinstance(each, str) for each in cached):
         return Path(str(cached[0]))
     log.info("Downloading %s from %s", file, repo)
-    try:
-        return _download(repo, files)
-    except huggingface_hub.errors.RemoteEntryNotFoundError:
-        there = [each for each in huggingface_hub.list_repo_files(repo) if each.endswith(".gguf")]
-        raise StartupError(f"{repo} has no file {file}; {suggest(file, there)}") from None
+    return _download(repo, files)
 
 
 def _download(repo: str, files: list[str], revision: str | None = None) -> Path:
     """Fetch the files, each with a progress bar, and return the path of the first."""
     import huggingface_hub
 
-    paths = [huggingface_hub.hf_hub_download(repo, file, revision=revision) for file in files]
+    paths = []
+    with _hub_errors(repo):
+        for file in files:
+            try:
+                paths.append(huggingface_hub.hf_hub_download(repo, file, revision=revision))
+            except huggingface_hub.errors.RemoteEntryNotFoundError:
+                there = [f for f in huggingface_hub.list_repo_files(repo) if f.endswith(".gguf")]
+                raise StartupError(f"{repo} has no file {file}; {suggest(file, there)}") from None
     return Path(paths[0])
 
 
@@ -135,14 +149,29 @@ def _only_gguf(source: str, files: list[str]) -> str:
 
 
 @contextlib.contextmanager
-def _hub_errors(repo: str) -> Iterator[None]:
+def _writing_to(cache: Path, setting: str) -> Iterator[None]:
     try:
         yield
+    except Exception as error:
+        # Hugging Face's Xet downloader gives the system's error only as text.
+        as_text = re.search(r"\(os error (\d+)\)", str(error))
+        number = int(as_text[1]) if as_text else getattr(error, "errno", None)
+        if number not in _CANNOT_WRITE:
+            raise
+        problem = f"cannot write to the model cache {cache}: {os.strerror(number)}"
+        raise StartupError(f"{problem}; set {setting} to use another folder") from None
+
+
+@contextlib.contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    from huggingface_hub import constants, errors
+
+    try:
+        with _writing_to(Path(constants.HF_HUB_CACHE), "HF_HUB_CACHE"):
+            yield
     except StartupError:
         raise
     except Exception as error:
-        from huggingface_hub import errors
-
         if isinstance(error, errors.GatedRepoError):
             problem = "it is gated; accept its terms on huggingface.co and set HF_TOKEN"
         elif isinstance(error, errors.RepositoryNotFoundError):

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from llama_cpp import llama_cpp
 
@@ -18,6 +18,12 @@ _HTML = re.compile(
     r"</?([abisu]|h[1-6]|t[dhr]|t(able|body|foot|head)|blockquote|body|caption|code|div|em"
     r"|footer|html|iframe|img|li|span|strong|su[bp]|ul)>"
 )
+_ADDED = (
+    llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
+    | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+    | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+)
+_SECTION = 4096
 
 
 class Vocabulary:
@@ -38,8 +44,12 @@ class Vocabulary:
         self.specials: dict[str, int] = {}
         self.unknown_tokens: list[int] = []
         markers = set()
+        # For each token that is found before the text is split, whether it takes blanks before it.
+        added: dict[str, bool] = {}
         for token in every:
             kind = llama_cpp.llama_vocab_get_attr(vocab, token)
+            if kind & _ADDED:
+                added[self.text_of(token)] = bool(kind & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP)
             if kind & (llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN):
                 markers.add(text := self.text_of(token))
                 if text and kind & llama_cpp.LLAMA_TOKEN_ATTR_CONTROL:
@@ -52,9 +62,8 @@ class Vocabulary:
                     markers.add(text)
                 if text.startswith("<") and text.endswith(">"):
                     self.specials[text] = token
-        groups = _by_initial(marker for marker in markers if len(marker) > 1)
-        starts = [f"{initial}(?={_any_of(rests)})" for initial, rests in groups.items()]
-        self._marker_start = re.compile("|".join(starts) or "(?!)")
+        self._marker_start = _start_of(marker for marker in markers if len(marker) > 1)
+        self._seam = _start_of(_seams(markers, added))
 
     def text_of(self, token: int) -> str:
         """How a token is spelt, control tokens included."""
@@ -73,11 +82,21 @@ class Vocabulary:
     def tokenize(self, text: str) -> list[int]:
         """The tokens of a prompt, starting with one BOS if the model wants it."""
         # In parts, because llama.cpp finds added tokens even when told not to parse special ones.
-        first, *others = text.split(DEFUSED)
-        tokens = self._tokenize(first)
-        for part in others:
-            tokens += self._tokenize_continuation(part)
+        tokens: list[int] = []
+        for at, part in enumerate(text.split(DEFUSED)):
+            first, *others = self._sections(part)
+            tokens += self._tokenize_continuation(first) if at else self._tokenize(first)
+            for section in others:
+                tokens += self._tokenize(section)
         return [self.bos, *tokens] if self._adds_bos and tokens[:1] != [self.bos] else tokens
+
+    def _sections(self, text: str) -> Iterator[str]:
+        """llama.cpp takes time with the square of the number of control tokens in one text."""
+        start = 0
+        while seam := self._seam.search(text, start + _SECTION):
+            yield text[start : seam.start()]
+            start = seam.start()
+        yield text[start:]
 
     def tokenize_input(self, text: str) -> list[int]:
         """The tokens of a text to embed, between whichever special ones the model wants."""
@@ -104,6 +123,22 @@ class Vocabulary:
 def well_formed(text: str) -> str:
     """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
     return _SURROGATE.sub("\ufffd", text)
+
+
+def _seams(markers: set[str], added: dict[str, bool]) -> list[str]:
+    """The markers before which a text can be cut with no change to its tokens."""
+    words = [marker for marker in markers if len(marker) > 1 and not added[marker]]
+    initials = {word[0] for word in words}
+    # Another token could run into a marker that begins as that token ends.
+    ends = {text[at:] for text in added for at in range(1, len(text)) if text[at] in initials}
+    ends |= {text for text, takes_blanks in added.items() if takes_blanks}
+    return [w for w in words if not any(w.startswith(end) or end.startswith(w) for end in ends)]
+
+
+def _start_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of any of the words."""
+    starts = [f"{initial}(?={_any_of(rests)})" for initial, rests in _by_initial(words).items()]
+    return re.compile("|".join(starts) or "(?!)")
 
 
 def _by_initial(words: Iterable[str]) -> dict[str, list[str]]:

@@ -10,7 +10,7 @@ from tokenweir.engine.chat.fields import optional, required
 from tokenweir.engine.chat.formats import Span
 from tokenweir.engine.chat.reader import SHORT_ID
 from tokenweir.engine.chat.tools import function_of
-from tokenweir.engine.request import unsupported
+from tokenweir.engine.foreign_fields import unsupported
 from tokenweir.errors import Reject
 
 Message = dict[str, Any]

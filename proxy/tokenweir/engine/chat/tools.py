@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenweir.engine.chat.fields import map_text, optional, required
 from tokenweir.engine.chat.schemas import Parameters
-from tokenweir.engine.request import unsupported
+from tokenweir.engine.foreign_fields import unsupported
 from tokenweir.engine.vocabulary import well_formed
 from tokenweir.errors import Reject
 

@@ -14,7 +14,7 @@ from tokenweir.engine.chat.reader import Reader
 from tokenweir.engine.chat.template import Refused, Template
 from tokenweir.engine.chat.tools import Choice, read_choice
 from tokenweir.engine.chat.traits import Traits
-from tokenweir.engine.request import unsupported
+from tokenweir.engine.foreign_fields import unsupported
 from tokenweir.engine.vocabulary import Vocabulary
 from tokenweir.errors import Reject
 

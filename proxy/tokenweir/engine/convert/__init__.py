@@ -52,6 +52,12 @@ def convert(folder: Path, target: Path, name: str) -> None:
         raise StartupError(f"cannot convert {folder}: its files lack {error}") from None
     except ValueError as error:
         raise StartupError(f"cannot convert {folder}, which may be damaged: {error}") from None
+    except OSError as error:
+        if error.errno is None:
+            # NumPy reports a short write without its cause, which one more write brings out.
+            with target.open("ab") as file:
+                file.write(bytes(2**20))
+        raise
     finally:
         writer.close()
 
@@ -75,7 +81,7 @@ def _tensors(checkpoint: Checkpoint) -> dict[str, LocalTensor]:
     names = gguf.get_tensor_name_map(checkpoint.architecture, layers)
     tensors = {}
     for file in sorted(files or ["model.safetensors"]):
-        for name, tensor in SafetensorsLocal(checkpoint.folder / file).tensors.items():
+        for name, tensor in _stored(checkpoint.folder / file).items():
             if name.endswith(checkpoint.left_out):
                 continue
             renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
@@ -83,6 +89,13 @@ def _tensors(checkpoint: Checkpoint) -> dict[str, LocalTensor]:
                 raise StartupError(f"cannot convert the {tensor.dtype} tensor {name}; {_ADVICE}")
             tensors[renamed] = tensor
     return tensors
+
+
+def _stored(path: Path) -> dict[str, LocalTensor]:
+    try:
+        return SafetensorsLocal(path).tensors
+    except OSError as error:
+        raise StartupError(f"cannot read the weights {path}: {error.strerror}") from None
 
 
 def _write_tensors(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:

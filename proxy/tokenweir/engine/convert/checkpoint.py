@@ -17,6 +17,8 @@ Config = dict[str, Any]
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from None
 

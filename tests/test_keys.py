@@ -8,11 +8,14 @@ import ssl
 import aiohttp
 import pytest
 import trustme
+from hypothesis import given
+from hypothesis import strategies as st
 
 from harness import CHAT, DONE, FINISH, REQUEST, USAGE, completion, eventually, text
 from tokenweir.config_file import config_from
 from tokenweir.errors import StartupError
 from tokenweir.report import describe_config
+from tokenweir.shared.accounts import Debt
 
 SECRET = "sk-secret-of-a"
 
@@ -293,3 +296,53 @@ async def test_a_form_cannot_hide_another_model_before_the_one_that_is_checked(k
     for body, status in ((hidden + plain, 400), (plain, 200)):
         assert (await client.post("/v1/audio/transcriptions", body, **form)).status == status
     assert [seen.body for seen in upstream.requests] == [plain]
+
+
+async def test_an_overrun_is_paid_off_at_the_keys_rate(keyed, upstream):
+    client, started = await keyed(tokens_per_minute=1000), asyncio.Event()
+    usage = {"prompt_tokens": 10, "completion_tokens": 4000}
+    upstream.streams(started, text("a", usage=usage), FINISH, DONE)
+    calls = [asyncio.create_task(client.stream(max_tokens=100_000)) for _ in range(20)]
+    await eventually(lambda: len(upstream.requests) == 20)
+    started.set()
+    await asyncio.gather(*calls)
+    assert 79 * 60 < int((await client.chat()).headers["Retry-After"]) <= 80 * 60
+
+
+@given(st.lists(st.tuples(st.floats(0, 200), st.integers(1, 5000)), min_size=1, max_size=200))
+def test_over_time_a_key_gets_its_rate_and_no_more(calls):
+    debt, now, used = Debt(), 0, 0
+    for pause, tokens in calls:
+        if (debt := debt.at(now := now + pause, 1000)).tokens < 1000:
+            assert used <= 1000 * (now / 60 + 1)
+            debt, used = Debt(debt.tokens + tokens, debt.since), used + tokens
+    assert debt.at(now + 60 * (debt.tokens // 1000) + 0.001, 1000).tokens < 1000
+
+
+async def test_running_requests_count_for_what_the_keys_replies_usually_take(keyed, upstream):
+    client = await keyed(tokens_per_minute=1000)
+    upstream.replies(completion(usage={"prompt_tokens": 1, "completion_tokens": 600}))
+    await client.chat()
+    upstream.streams(asyncio.Event())
+    async with client.open_stream(max_tokens=5) as short, client.open_stream() as long:
+        assert [short.status, long.status, (await client.chat()).status] == [200, 200, 429]
+
+
+async def test_a_whole_reply_that_is_given_up_costs_what_was_generated_meanwhile(keyed, upstream):
+    client = await keyed()
+    upstream.replies(completion(usage={"prompt_tokens": 1, "completion_tokens": 10**6}))
+    await client.chat()
+    upstream.handler = lambda request: asyncio.Event().wait()
+    call = asyncio.create_task(client.chat(max_tokens=700, n=2))
+    await eventually(lambda: len(upstream.requests) == 2)
+    await asyncio.sleep(0.1)
+    call.cancel()
+    await eventually(upstream.hung_up.is_set)
+    assert await client.series("key_output_tokens_total") == 10**6 + 1400
+
+
+async def test_a_cache_hit_costs_no_tokens(keyed, upstream):
+    client = await keyed([{"cache": {"when": "always"}}], tokens_per_minute=100)
+    upstream.replies(completion(usage={"prompt_tokens": 30, "completion_tokens": 40}))
+    assert {(await client.chat()).status for _ in range(5)} == {200}
+    assert await client.series("key_output_tokens_total") == 40

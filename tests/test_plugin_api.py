@@ -387,3 +387,17 @@ async def test_plugins_that_had_started_are_shut_down_when_a_later_one_fails(pro
     with pytest.raises(StartupError):
         await proxy([{str(tracer): {"name": "1"}}, str(broken)])
     assert tracer.seen == ["startup 1", "shutdown 1"]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "sent", "field"),
+    [
+        ("openai", {}, "max_completion_tokens"),
+        ("openai", {"max_tokens": 99}, "max_tokens"),
+        ("ollama", {}, "max_tokens"),
+    ],
+)
+async def test_a_cap_is_spelt_as_the_server_takes_it(proxy, upstream, plugin, dialect, sent, field):
+    cap = plugin("@hookimpl\ndef on_request(exchange): exchange.max_output_tokens = 50")
+    await (await proxy([str(cap)], backend={"dialect": dialect})).chat(**sent)
+    assert upstream.last.json == REQUEST | {field: 50}

@@ -1,5 +1,6 @@
 """Unpack a compressed body piece by piece. aiohttp can too, but takes a cut one for complete."""
 
+import asyncio
 import sys
 import zlib
 from collections.abc import Awaitable, Callable
@@ -49,6 +50,9 @@ class _Unpacker:
                     piece = self._step()
                 except (zlib.error, zstd.ZstdError, brotli.error):
                     raise BadCoding from None
+                # A little input can give many pieces, and no read would let other requests run.
+                if self._packed or len(piece) >= _PIECE:
+                    await asyncio.sleep(0)
                 if piece:
                     return piece
             if not self._packed:

@@ -5,7 +5,7 @@ import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from tokenweir.backends import network
 from tokenweir.backends.address import Address
@@ -15,6 +15,7 @@ from tokenweir.chain import Chain, Plugin
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import StartupError
 from tokenweir.headers import NOT_FOR_BACKENDS
+from tokenweir.units import Seconds
 from tokenweir.keys import Keys
 
 Balance = Literal["least_busy", "round_robin", "prefix"]
@@ -42,6 +43,21 @@ class Listen:
             raise ValueError("key_file: needs cert_file too")
         self.tls()
 
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        """`listen: 0.0.0.0:8080`, or just the host or the port."""
+        text = text.removeprefix("http://").removesuffix("/")
+        if re.fullmatch("[0-9]+", text):
+            return cls(port=int(text))
+        if address := re.fullmatch(r"(?:\[(.+)\]|([\w.-]*))(?::([0-9]+))?", text):
+            host = address[1] or address[2]
+            if not host:
+                raise ValueError(f"name the host too: 127.0.0.1{text}, or 0.0.0.0{text} for anyone")
+            if host in cls.__dataclass_fields__:
+                raise ValueError("put a space after the colon")
+            return cls(host, int(address[3] or cls.port))
+        raise ValueError("expected HOST:PORT, such as 0.0.0.0:8080, or keys with values")
+
     def tls(self, renewing: ssl.SSLContext | None = None) -> ssl.SSLContext | None:
         if self.cert_file is None:
             return None
@@ -61,15 +77,15 @@ class Listen:
 class Timeouts:
     """In seconds."""
 
-    request: float = 300
-    queue: float = 30
-    connect: float = 10
-    first_byte: float = 3600
-    idle: float = 600
-    keepalive: float = 15
-    send: float = 60
-    hook: float = 600
-    shutdown: float = 30
+    request: Seconds = Seconds(300)
+    queue: Seconds = Seconds(30)
+    connect: Seconds = Seconds(10)
+    first_byte: Seconds = Seconds(3600)
+    idle: Seconds = Seconds(600)
+    keepalive: Seconds = Seconds(15)
+    send: Seconds = Seconds(60)
+    hook: Seconds = Seconds(600)
+    shutdown: Seconds = Seconds(30)
 
     def __post_init__(self) -> None:
         for name, seconds in vars(self).items():
@@ -89,8 +105,8 @@ class UpstreamOptions(Queueing):
     balance: Balance = "least_busy"
     #: Whether each address of a host name is a replica.
     resolve: bool = False
-    resolve_interval: float = 5
-    health_interval: float = 5
+    resolve_interval: Seconds = Seconds(5)
+    health_interval: Seconds = Seconds(5)
     health_path: str = "/v1/models"
     #: How many more replicas may be sent a request that failed.
     retries: int = 2

@@ -21,6 +21,7 @@ from tokenweir.config import (
 )
 from tokenweir.engine.options import EngineOptions, check_can_run
 from tokenweir.errors import StartupError, suggest
+from tokenweir.units import Mebibytes
 from tokenweir.keys import Keys
 from tokenweir.loader import load_plugins
 from tokenweir.settings import Setting, options_of
@@ -44,10 +45,10 @@ class FileKeys:
     plugins: list[Setting] | None = None
     passthrough: list[str] = field(default_factory=list)
     timeouts: Timeouts = field(default_factory=Timeouts)
-    max_body_mib: float = 64
-    max_reply_mib: float = 256
+    max_body_mib: Mebibytes = Mebibytes(64)
+    max_reply_mib: Mebibytes = Mebibytes(256)
     #: For all the bodies that one worker holds.
-    body_memory_mib: float = 1024
+    body_memory_mib: Mebibytes = Mebibytes(1024)
     max_loaded_models: int | None = None
     keys: Setting | None = None
     cors: list[str] = field(default_factory=list)
@@ -180,10 +181,15 @@ def _backend(setting: Setting) -> BackendOptions:
     members = setting.members()
     if "mock" in members:
         return setting.build(MockOptions)
-    known = [*options_of(UpstreamOptions), *options_of(EngineOptions), "mock"]
+    kinds = {"url": options_of(UpstreamOptions), "model": options_of(EngineOptions)}
+    # Only this kind of backend's keys are worth suggesting.
+    own = [name for kind, names in kinds.items() if kind in members for name in names]
+    known = own or [*kinds["url"], *kinds["model"], "mock"]
     for name, (key, _) in members.items():
         if name not in known:
-            raise key.error(f"unknown key; {suggest(name, known)}")
+            other = next((kind for kind, names in kinds.items() if name in names), None)
+            hint = f"it is for a backend with `{other}`" if other else suggest(name, known)
+            raise key.error(f"unknown key; {hint}")
     if ("url" in members) == ("model" in members):
         raise setting.error(
             "give either url, for a server, or model, to run one here; "

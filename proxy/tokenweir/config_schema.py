@@ -16,7 +16,7 @@ from typing import Any
 
 import yaml
 
-from tokenweir import config, settings
+from tokenweir import config, settings, units
 from tokenweir.backends.mock_options import MockOptions
 from tokenweir.chain import describe
 from tokenweir.config_file import FileKeys, RouteKeys
@@ -29,6 +29,7 @@ Schema = dict[str, Any]
 _NULL: Schema = {"type": "null"}
 _TEXT: Schema = {"type": ["string", "number", "boolean"]}
 _NO_OPTIONS: Schema = {"type": ["object", "null"], "additionalProperties": False}
+_JOINER = "[-_. ]?"
 _DOCUMENTED_FIELD = re.compile(r"((?:^ *#: .*\n)+) *(\w+):", re.MULTILINE)
 
 
@@ -75,14 +76,17 @@ class _Builder:
             schema = {"type": ["object", "null"], "additionalProperties": self.of(value_type)}
             return schema if key_type is str else schema | {"propertyNames": self.of(key_type)}
         if dataclasses.is_dataclass(kind):
-            return self._named(wanted)
+            named = self._named(wanted)
+            return _any_of(named, {"type": ["string", "integer"]}) if hasattr(kind, "from_text") else named
         if choices := settings.choices_in(wanted):
             spelt = [yaml.safe_load(name) for name in choices if re.fullmatch(r"[\w.-]+", name)]
             # To some parsers, `off` is false.
             others = [each for each in spelt if isinstance(each, bool | int | float)]
-            return _any_of({"enum": [*choices, *others]}, _text_like(_in_any_case(choices)))
+            return _any_of({"enum": [*choices, *others]}, _text_like(_in_any_case(choices, _JOINER)))
         if kind is bool:
             return _any_of({"type": "boolean"}, _text_like(_in_any_case(settings.BOOLEANS)))
+        if kind in units.UNITS:
+            return _any_of(self.of(float), _text_like(units.QUANTITY.pattern))
         if kind in (int, float):
             number = {"type": "integer" if kind is int else "number"}
             return _any_of(number, _text_like(settings.NUMBER.pattern))
@@ -168,15 +172,15 @@ def _text_like(pattern: str) -> Schema:
     return {"type": "string", "pattern": f"^({pattern})$|{settings.VARIABLE.pattern}"}
 
 
-def _in_any_case(words: Iterable[str]) -> str:
-    """JSON Schema's patterns have no flag for this."""
+def _in_any_case(words: Iterable[str], joiner: str = "") -> str:
+    """JSON Schema's patterns have no flag for this. `joiner` may stand between any two letters."""
 
     def letter(one: str) -> str:
         if one.isascii() and one.isalpha():
             return f"[{one.lower()}{one.upper()}]"
         return f"\\{one}" if one in r"\^$.|?*+()[]{}" else one
 
-    return "|".join("".join(map(letter, word)) for word in words)
+    return "|".join(joiner.join(map(letter, settings.letters_of(word))) for word in words)
 
 
 def _field_notes(kind: type) -> dict[str, str]:

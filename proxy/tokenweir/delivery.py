@@ -1,8 +1,8 @@
 """Give the client its answer or its error, and note how that ended."""
 
 import asyncio
+import io
 import logging
-from collections.abc import Callable
 
 from aiohttp import hdrs, web
 from multidict import istr
@@ -10,6 +10,7 @@ from multidict import istr
 from tokenweir import headers, jsonio, shapes, websocket
 from tokenweir.backends.answer import Answer
 from tokenweir.backends.client_answer import SocketAnswer
+from tokenweir.body_budget import UNCOUNTED, Hold
 from tokenweir.chain import blame
 from tokenweir.client_connection import reset
 from tokenweir.config import Config
@@ -17,7 +18,7 @@ from tokenweir.endpoints import GENERATING
 from tokenweir.errors import Failure, Reject, StreamCut
 from tokenweir.exchange import Exchange, Outcome
 from tokenweir.meter import Meter
-from tokenweir.relay import AfterCut, Relay, Source
+from tokenweir.relay import Relay, Resumption, Source, Watcher
 from tokenweir.reply import Reply
 
 log = logging.getLogger("tokenweir")
@@ -42,8 +43,12 @@ class Delivery:
         self.chain = config.chain
         #: What the client asked for, whatever the plugins then asked the backend for.
         self.client_streams = False
-        #: Shown a whole reply before the plugins are.
-        self.on_reply: Callable[[Reply], object] | None = None
+        #: Is shown a whole reply, or each event that is more than a token, before the plugins are.
+        self.watcher: Watcher | None = None
+        #: The request's part of the memory for bodies, and then the reply's.
+        self.holds: list[Hold] = []
+        #: For a reply in a format that the plugins know, which must not get round them by its size.
+        self.is_always_whole = False
         self.success: Outcome = "ok"
         #: Stands unless the exchange gets to some other end.
         self.ending: tuple[Outcome, int] = ("cancelled", _HUNG_UP)
@@ -55,7 +60,12 @@ class Delivery:
     def has_begun(self) -> bool:
         return self._begun is not None
 
-    async def deliver(self, source: Source, after_cut: AfterCut) -> web.StreamResponse:
+    def close(self) -> None:
+        self.watcher = None  # It refers back to the request.
+        for hold in self.holds:
+            hold.shrink()
+
+    async def deliver(self, source: Source, resumption: Resumption) -> web.StreamResponse:
         """The answer decides how it is relayed: a request for a stream may get a JSON error."""
         answer, _ = source
         if isinstance(answer, SocketAnswer):
@@ -64,30 +74,57 @@ class Delivery:
         if exchange.method == "HEAD":
             return await self._deliver_opaque(answer)
         if await self._is_event_stream(answer):
-            return await self._deliver_events(source, after_cut)
-        if exchange.endpoint not in ("audio", "other"):
-            body = await answer.read_all()
+            return await self._deliver_events(source, resumption)
+        if exchange.endpoint not in ("audio", "other") or self.is_always_whole:
+            limit = self._config.max_reply
+            if (answer.length or 0) > limit or len(
+                body := await self._read_whole(answer, limit)
+            ) > limit:
+                message = f"The backend's reply is over {limit / 2**20:g} MiB (max_reply_mib)."
+                raise Failure(message, 502, code="backend_reply_too_large")
         else:
-            body = (
-                await answer.read_all(_LARGEST_OTHER_JSON)
-                if headers.is_json(answer.headers)
-                else b""
-            )
-            if not body or len(body) > _LARGEST_OTHER_JSON:
+            limit = _LARGEST_OTHER_JSON
+            body = await self._read_whole(answer, limit) if headers.is_json(answer.headers) else b""
+            if not body or len(body) > limit:
                 answer.unread(body)
                 return await self._deliver_opaque(answer)
         answer.close()
         reply = Reply._from_wire(body, answer.status, answer.headers)
         self._meter.see_reply(reply)
-        if self.on_reply is not None:
-            self.on_reply(reply)
+        if self.watcher is not None:
+            await self.watcher(reply)
         final = await self.chain.outbound(exchange, reply)
         # A plugin that put its own reply in place of an error, or asked the backend for a whole
         # one, has not changed what the client is waiting for.
         is_plugins_doing = (
             final is not reply or reply.status != answer.status or not wants_stream(self._exchange)
         )
-        return self._respond(final, self.client_streams and is_plugins_doing and not final.is_error)
+        as_stream = self.client_streams and is_plugins_doing and not final.is_error
+        response = self._respond(final, as_stream)
+        if len(body) > UNCOUNTED:
+            # Sent from here, so that it counts for as long as the client takes to read it.
+            self._begun = response
+            await response.prepare(self._request)
+            await response.write_eof()
+        return response
+
+    async def _read_whole(self, answer: Answer, limit: int) -> bytes:
+        """The body, or a part of it that is over the limit."""
+        start = await answer.read_all(UNCOUNTED)
+        if len(start) <= UNCOUNTED:
+            return start
+        # It grows in place, where joining pieces would take twice the memory.
+        body, piece = io.BytesIO(), start
+        while piece and (size := body.tell() + body.write(piece)) <= limit:
+            await self._make_room(size, min(answer.length or limit, limit))
+            piece = await answer.read()
+        return body.getvalue()
+
+    async def _make_room(self, size: int, may_reach: int) -> None:
+        if len(self.holds) == 1:
+            self.holds.append(self.holds[0].for_reply())
+        # Once as it was read, and once as it is parsed or sent.
+        await self.holds[1].grow(2 * size, 2 * may_reach)
 
     async def _is_event_stream(self, answer: Answer) -> bool:
         is_labelled = headers.media_type(answer.headers) == "text/event-stream"
@@ -131,13 +168,21 @@ class Delivery:
         self.request_id = own[_REQUEST_ID]
         return headers.sendable(own)
 
-    async def _deliver_events(self, source: Source, after_cut: AfterCut) -> web.StreamResponse:
+    async def _deliver_events(self, source: Source, resumption: Resumption) -> web.StreamResponse:
         answer, _ = source
         answer.headers["X-Accel-Buffering"] = "no"
         self._begun = response = web.StreamResponse(
             status=answer.status, headers=self._with_added(answer.headers)
         )
-        relay = Relay(self._exchange, source, self._meter, self._config, after_cut)
+        relay = Relay(
+            self._exchange,
+            source,
+            self._meter,
+            self._config,
+            resumption,
+            self.watcher,
+            self._make_room,
+        )
         try:
             await relay.run(self.chain, self._request, response)
         finally:

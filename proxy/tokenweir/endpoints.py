@@ -5,7 +5,7 @@ import posixpath
 import re
 from dataclasses import dataclass
 from typing import Literal
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 Endpoint = Literal[
     "chat",
@@ -37,6 +37,7 @@ _INFERENCE: dict[str, Endpoint] = {
     "/completions": "completions",
     "/embeddings": "embeddings",
     "/responses": "responses",
+    "/responses/compact": "responses",
     "/messages": "messages",
     "/rerank": "rerank",
     "/reranking": "rerank",
@@ -56,6 +57,11 @@ _INFERENCE: dict[str, Endpoint] = {
 }
 # Other APIs' paths that only end like an inference one: Ollama's, and OpenAI's Assistants.
 _LOOKALIKE = re.compile(r"^/api/embeddings$|^(/v1)?/threads/[^/]+/messages$")
+_STORED = re.compile(r"/(?:responses|conversations)(?:;[^/]*)?/([^/]+)", re.IGNORECASE)
+_STORED_CALLS = re.compile(
+    r"(GET|DELETE) (/v1)?/responses/[^/]+"
+    r"|GET (/v1)?/responses/[^/]+/input_items|POST (/v1)?/responses/[^/]+/cancel"
+)
 # Without /v1, llama.cpp answers these two in its own format.
 _NATIVE_WHEN_BARE: dict[str, Endpoint] = {
     "/completions": "native",
@@ -72,6 +78,13 @@ class Target:
     wire_path: str
     #: Whether it is served only if the passthrough rules allow it.
     passthrough: bool = False
+    #: The id of the stored response or conversation that the path names.
+    stored_id: str | None = None
+
+    @functools.cached_property
+    def may_store(self) -> bool:
+        """Whether the request or its reply may name something that the server has stored."""
+        return bool(re.search("/(responses|conversations)", self.path, re.IGNORECASE))
 
     @functools.cached_property
     def climbs(self) -> bool:
@@ -94,4 +107,8 @@ def classify(method: str, raw_path: str) -> Target:
         for ending, endpoint in _INFERENCE.items():
             if folded.endswith(ending) and not _LOOKALIKE.search(folded):
                 return Target(endpoint, path, raw_path, passthrough=True)
+    if stored := _STORED.search(path):
+        is_known = _STORED_CALLS.fullmatch(f"{method} {path}")
+        wire_path = quote(path) if is_known else raw_path
+        return Target("other", path, wire_path, passthrough=not is_known, stored_id=stored[1])
     return Target("other", path, raw_path, passthrough=True)

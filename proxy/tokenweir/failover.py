@@ -11,6 +11,7 @@ from tokenweir.backends.pool import Pool
 from tokenweir.backends.replica import Replica
 from tokenweir.backends.routing import Router
 from tokenweir.config import Destination, Route
+from tokenweir.early_errors import ServerError
 from tokenweir.endpoints import GENERATING
 from tokenweir.engine.options import ENDPOINTS
 from tokenweir.errors import Failure, Reject, StreamCut, Unreachable
@@ -20,10 +21,15 @@ from tokenweir.headers import Headers, media_type
 from tokenweir.metrics import Metrics
 from tokenweir.reply import Reply
 from tokenweir.shared.lease import Lease
+from tokenweir.stored_responses import Home
 from tokenweir.upload import Upload
 
-# With the first two, a server says that it did nothing.
-_TURNED_AWAY, _BROKE = (429, 503), (500, 502, 504)
+# With these, a server says that it did nothing. 529 is Anthropic's "overloaded".
+_TURNED_AWAY = (429, 503, 529)
+# The 52x are Cloudflare's, which stands before many hosted APIs.
+_BAD_GATEWAY = (502, 504, 520, 521, 522, 523, 524, 530)
+_BROKE = (408, 500, *_BAD_GATEWAY)
+_LARGEST_ERROR = 256 * 1024
 _NEVER_QUEUED = ("models", "other", "tokenize")
 # Refused in an instant, unlike a connection that times out.
 _QUICK = 0.5
@@ -41,12 +47,19 @@ _ANSWERED, _FAILED, _DECLINED = range(3)
 
 class Failover:
     def __init__(
-        self, forwarder: Forwarder, router: Router, route: Route, metrics: Metrics
+        self,
+        forwarder: Forwarder,
+        router: Router,
+        route: Route,
+        metrics: Metrics,
+        home: Home | None = None,
     ) -> None:
+        """`home` is the only place that can answer, if there is one."""
         self.forwarder = forwarder
         self._exchange = forwarder.exchange
         self._router = router
-        self._stops = route.destinations
+        self._stops = [home.destination] if home else route.destinations
+        self._only = home.replica if home else None
         if len(self._stops) > 1 and forwarder.target.wire_path not in ENDPOINTS:
             # An embedded fallback's refusal would hide the real failure, and stop clients retrying.
             first, *fallbacks = self._stops
@@ -56,7 +69,9 @@ class Failover:
             ]
         self._metrics = metrics
         self.attempts = 0
-        self._replica: Replica | None = None
+        #: When the last attempt began.
+        self.sent_at: float | None = None
+        self.replica: Replica | None = None
         #: What the last attempt is at: the wait for an answer, or reading a good one.
         self._waiting: asyncio.Timeout | None = None
         self._reading: Answer | None = None
@@ -71,7 +86,7 @@ class Failover:
         pools = self._router.pools
         replicas = pools[self._stops[0].backend].replicas
         # A name with one address may have another by the time that this fails.
-        if len(self._stops) > 1 or len(replicas) > 1 or replicas[0].pinned:
+        if not self._only and (len(self._stops) > 1 or len(replicas) > 1 or replicas[0].pinned):
             self._as_sent = self._as_sent or (
                 self.forwarder.encode(),
                 self._exchange.headers.copy(),
@@ -95,15 +110,21 @@ class Failover:
         """The last answer broke off. Whether `forward` has anywhere else to send the request."""
         self._reading = None
         # A 503 is our own shutdown.
-        if self._replica is None or cut.status == 503:
+        if self.replica is None or cut.status == 503:
             return False
-        self._replica.standing.eject(cut.message)
+        if isinstance(cut, ServerError):
+            self.replica.standing.note_error(cut.message)
+        else:
+            self.replica.standing.eject(cut.message)
         self._note(_FAILED, cut)
+        return self.can_move_on()
+
+    def can_move_on(self) -> bool:
         return self._is_repeatable() and self._next_stop() is not None
 
     def close(self) -> None:
-        if self._replica and self._reading and self._exchange.stats.has_output:
-            self._replica.standing.note_success()
+        if self.replica and self._reading and self._exchange.stats.has_output:
+            self.replica.standing.note_success()
         self._turn_to(None)
         self._leave_place()
         for setback in self._setbacks:
@@ -111,9 +132,9 @@ class Failover:
                 setback.outcome._forget_origin()
 
     def _turn_to(self, replica: Replica | None) -> None:
-        if self._replica is not None and self._replica.standing.on_hang:
-            self._replica.standing.on_hang.discard(self._give_up)
-        self._replica, self._reading = replica, None
+        if self.replica is not None and self.replica.standing.on_hang:
+            self.replica.standing.on_hang.discard(self._give_up)
+        self.replica, self._reading = replica, None
         if replica is not None and replica.standing.is_checked:
             replica.standing.on_hang.add(self._give_up)
 
@@ -156,7 +177,7 @@ class Failover:
         if exchange.endpoint in _NEVER_QUEUED or (self._place and self._place[0] is pool):
             return True
         self._leave_place()
-        client, began = exchange.key_name or self.forwarder.request.remote or "", time.monotonic()
+        client, began = self.forwarder.client, time.monotonic()
         try:
             self._place = pool, await self._router.take_place(pool, client)
         except Reject as busy:
@@ -171,7 +192,10 @@ class Failover:
         if self.attempts:
             self._restore_request()
             self._metrics.retries[pool.name,] += 1
-        replica = pool.replicas[0] if self._as_sent is None else await self._pick(stop, pool)
+        if self._as_sent is None:
+            replica = self._only or pool.replicas[0]
+        else:
+            replica = await self._pick(stop, pool)
         self._turn_to(replica)
         self.attempts += 1
         self._tried.add((stop, replica))
@@ -180,7 +204,7 @@ class Failover:
             self._exchange.body["model"] = stop.upstream_model
         # Counted from now, so that requests which arrive together spread over the replicas.
         replica.in_flight += 1
-        began = time.monotonic()
+        self.sent_at = began = time.monotonic()
         try:
             attempt = (
                 self._watched_attempt if replica.standing.is_checked else self.forwarder.attempt
@@ -226,7 +250,7 @@ class Failover:
 
     async def _judge(self, answer: Answer, replica: Replica) -> Answer | None:
         status = answer.status
-        if status < 500 and status != 429:
+        if status < 500 and status not in (408, 429):
             self._reading = answer
             # A server that cuts every stream begins each with a 200, so `close` judges those.
             if media_type(answer.headers) != "text/event-stream":
@@ -238,16 +262,22 @@ class Failover:
             return answer
         if status == 500:
             self._gave_500.append(replica)
-        elif status in (502, 503, 504):
+        elif status in (503, 529, *_BAD_GATEWAY):
             replica.standing.note_error(f"it answers with status {status}")
         is_in_memory = not isinstance(self.forwarder.intake.opaque, Upload)
         may_repeat = is_in_memory if status in _TURNED_AWAY else self._is_repeatable()
         if self._as_sent is None or not may_repeat or status not in _TURNED_AWAY + _BROKE:
             return answer
         try:
-            self._note(_ANSWERED, StoredAnswer(status, answer.headers, await answer.read_all()))
-        finally:
+            body = await answer.read_all(_LARGEST_ERROR)
+        except BaseException:
             answer.close()
+            raise
+        if len(body) > _LARGEST_ERROR:
+            answer.unread(body)
+            return answer
+        answer.close()
+        self._note(_ANSWERED, StoredAnswer(status, answer.headers, body))
         return None
 
     def _is_repeatable(self) -> bool:

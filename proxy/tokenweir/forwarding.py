@@ -4,15 +4,19 @@ import functools
 import re
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote
 
 from aiohttp import web
 
-from tokenweir import headers, websocket
+from tokenweir import cache_salt, headers, websocket
 from tokenweir.backends.answer import Answer
+from tokenweir.backends.embedded import Engine
 from tokenweir.backends.replica import Replica
 from tokenweir.chain import Chain, blame
+from tokenweir.config import Config
 from tokenweir.endpoints import Target
+from tokenweir.engine.options import CLIENT_HEADER
 from tokenweir.errors import Failure, Reject
 from tokenweir.exchange import Backend, Exchange
 from tokenweir.intake import LARGE, Intake, let_streams_run
@@ -35,8 +39,16 @@ class Forwarder:
     intake: Intake
     exchange: Exchange
     chain: Chain
+    config: Config
     #: What the last attempt asked for beyond the client's request.
     extra_usage: ExtraUsage | None = None
+    #: The fields that the last attempt sent on top of the body that the plugins saw.
+    added: dict[str, Any] | None = None
+
+    @property
+    def client(self) -> str:
+        """Who takes turns with the others."""
+        return str(self.exchange.key_name or self.request.remote or "")
 
     def describe(self, replica: Replica) -> Backend:
         identify = functools.partial(replica.identify, self.exchange.headers)
@@ -44,7 +56,7 @@ class Forwarder:
 
     async def attempt(self, replica: Replica) -> Answer | Reply:
         exchange = self.exchange
-        self.extra_usage = None
+        self.extra_usage = self.added = None
         if replica.holds_key:
             for name in headers.CREDENTIALS:
                 exchange.headers.popall(name, None)
@@ -57,9 +69,11 @@ class Forwarder:
             raise
         if reply is not None:
             return reply
-        if exchange.endpoint in ("chat", "completions") and exchange.body.get("stream") is True:
-            dialect = await replica.identify(exchange.headers, insist=False)
-            self.extra_usage = extra_usage(exchange, dialect)
+        is_stream = exchange.body.get("stream") is True
+        asks_usage = is_stream and exchange.endpoint in ("chat", "completions")
+        is_salted = exchange.key_name is not None and self._is_salted(replica)
+        if asks_usage or is_salted or exchange._chose_max_tokens:
+            await self._adapt(replica, asks_usage, is_salted)
         if is_large := self.request.content.total_bytes > LARGE:
             await let_streams_run()
         body = self.encode()
@@ -76,7 +90,31 @@ class Forwarder:
         sent_headers = headers.for_backend(exchange.headers)
         if exchange.endpoint == "other" and websocket.is_handshake(self.request):
             sent_headers["Upgrade"] = "websocket"
+        elif not exchange.is_repeatable:
+            # A kept connection may close just as a request sets out, which then has to go again.
+            sent_headers["Connection"] = "close"
+        if isinstance(replica, Engine):
+            sent_headers[CLIENT_HEADER] = quote(self.client, errors="replace")
         return await self.send(replica, query, sent_headers, body)
+
+    def _is_salted(self, replica: Replica) -> bool:
+        is_shared = getattr(self.config.backends[replica.backend_name], "shared_cache", False)
+        is_json = self.intake.opaque is None
+        return is_json and not is_shared and self.exchange.endpoint in cache_salt.ENDPOINTS
+
+    async def _adapt(self, replica: Replica, asks_usage: bool, is_salted: bool) -> None:
+        """What the core itself asks of a server depends on which server it is."""
+        exchange, body = self.exchange, self.exchange.body
+        dialect = await replica.identify(exchange.headers, insist=False)
+        if exchange._chose_max_tokens and dialect == "openai" and "max_tokens" in body:
+            # OpenAI's reasoning models take no other spelling.
+            body.setdefault("max_completion_tokens", body.pop("max_tokens"))
+        self.added = {}
+        if asks_usage and (extra := extra_usage(exchange, dialect)):
+            self.extra_usage = extra
+            self.added |= extra.fields
+        if is_salted:
+            self.added |= cache_salt.fields(self.config.keys, exchange, dialect, replica.url)
 
     def send(
         self, replica: Replica, query: str, sent: headers.Headers, body: bytes | Upload
@@ -86,8 +124,7 @@ class Forwarder:
 
     def encode(self) -> bytes | Upload:
         try:
-            added = self.extra_usage.fields if self.extra_usage else None
-            return self.intake.encode(self.exchange, added)
+            return self.intake.encode(self.exchange, self.added)
         except (TypeError, RecursionError) as error:
             suspects = self.chain.suspects("on_request", "on_forward")
             raise blame(suspects, "on_request or on_forward", error) from None

@@ -2,22 +2,27 @@
 
 import asyncio
 import gc
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
 
 from tokenweir import headers, jsonio
+from tokenweir.body_budget import Hold
 from tokenweir.config import Config
 from tokenweir.errors import Reject
 from tokenweir.exchange import Exchange
-from tokenweir.upload import BodyReader, Upload
+from tokenweir.upload import COPIES, BodyReader, Upload
 
 MAX_DEPTH = 200
 # Parsing holds up every other stream, for a time that follows the values more than the bytes.
 MAX_VALUES = 2_000_000
 _SOUND_TYPES = ("audio/", "video/", "application/octet-stream")
 LARGE = 4 * 2**20
+# Bytes of memory for a parsed value, with its key, and for a request apart from its body.
+_A_VALUE, _A_REQUEST = 100, 32 * 1024
+_WORTH_MEASURING, _QUICK_TO_MEASURE = 2**20, 20_000
 _CONTAINERS = frozenset({dict, list})
 
 
@@ -26,6 +31,8 @@ class Intake:
     #: The body when it is not a JSON object. None when `exchange.body` is the body.
     opaque: bytes | Upload | None
     model: str | None
+    #: That of a JSON body, in bytes.
+    size: int = 0
 
     def encode(self, exchange: Exchange, added: dict[str, Any] | None) -> bytes | Upload:
         """The body to send on.
@@ -48,19 +55,21 @@ class Intake:
 
 
 async def read_request(
-    request: web.BaseRequest, exchange: Exchange, config: Config, needs_model: bool
+    request: web.BaseRequest, exchange: Exchange, config: Config, hold: Hold, needs_model: bool
 ) -> Intake:
     """Read the body, and put its JSON in `exchange.body`."""
     needs_json = exchange.endpoint not in ("models", "other")
     if not (request.body_exists or needs_json):
+        await hold.grow(_A_REQUEST)
         return Intake(b"", request.query.get("model"))
     kind = headers.media_type(request.headers)
     is_form = kind == "multipart/form-data"
     is_sound = exchange.endpoint == "audio" and (is_form or kind.startswith(_SOUND_TYPES))
     may_stream = is_sound or not (needs_json or headers.is_json(request.headers))
-    reader = BodyReader(request, config, is_held=not may_stream)
+    reader = BodyReader(request, config, hold, is_held=not may_stream)
     pieces = []
     if may_stream:
+        await hold.grow(_A_REQUEST)
         start = await reader.read()
         while needs_json and len(start) < 64 and (more := await reader.read()):
             start += more
@@ -70,20 +79,31 @@ async def read_request(
             upload = await Upload.begin(reader, start, is_form, needs_model)
             return Intake(upload, upload.model or request.query.get("model"))
     pieces = await reader.read_rest(pieces)
+    size = reader.size
+    if not hold.try_to_grow(least := COPIES * size + _A_REQUEST):
+        await hold.grow(least)
     try:
-        exchange.body = await _parse(pieces, reader.size)
-    except Reject:
-        if needs_json:
+        if size > MAX_VALUES:
+            await _refuse_too_many_values(pieces)
+        pieces[:] = [data := b"".join(pieces)]
+        body, memory = await _parse(data)
+        hold.is_parsed = True
+        if not hold.try_to_grow(memory := memory + least - size):
+            del body  # What waits must hold no more than the budget knows of.
+            await hold.grow(memory)
+            body, _ = await _parse(data)
+    except Reject as refusal:
+        if needs_json or refusal.status == 503:
             raise
         return Intake(b"".join(pieces), request.query.get("model"))
-    model = exchange.body.get("model")
-    return Intake(None, model if isinstance(model, str) else None)
+    exchange.body = body
+    model = body.get("model")
+    return Intake(None, model if isinstance(model, str) else None, size)
 
 
-async def _parse(pieces: list[bytes], size: int) -> dict[str, Any]:
-    brackets = await _count_brackets(pieces) if size > MAX_VALUES else size // 2
-    data = b"".join(pieces)
-    if size > LARGE:
+async def _parse(data: bytes) -> tuple[dict[str, Any], int]:
+    """The body, and about how much memory it takes."""
+    if (size := len(data)) > LARGE:
         await let_streams_run()
     is_standard = True
     try:
@@ -98,38 +118,41 @@ async def _parse(pieces: list[bytes], size: int) -> dict[str, Any]:
         raise Reject(message, code="invalid_json") from None
     if not isinstance(body, dict):
         raise Reject("The request body must be a JSON object.", code="invalid_json")
-    if size > LARGE:
-        await let_streams_run()
-    if brackets > MAX_DEPTH:
-        _refuse_too_deep(body, is_standard)
-    return body
+    return body, _measure(body, data, is_standard) if size > 2 * MAX_DEPTH else size
 
 
-async def _count_brackets(pieces: list[bytes]) -> int:
-    """Count the opening brackets, and refuse a body that may have too many values."""
-    brackets = commas = 0
+async def _refuse_too_many_values(pieces: list[bytes]) -> None:
+    marks = 0
     for piece in pieces:
         # Looking for a byte is many times quicker than counting it, and base64 has none of these.
-        square, curly, comma = (piece.count(mark) if mark in piece else 0 for mark in b"[{,")
-        brackets += square + curly
-        commas += comma
-        if brackets + commas > MAX_VALUES:
+        marks += sum(piece.count(mark) for mark in b"[{," if mark in piece)
+        if marks > MAX_VALUES:
             message = f"The request body has over {MAX_VALUES:,} commas and opening brackets."
             raise Reject(message, 413, code="request_too_large")
         await asyncio.sleep(0)
-    return brackets
 
 
-def _refuse_too_deep(body: dict[str, Any], is_standard: bool) -> None:
+def _measure(body: dict[str, Any], data: bytes, is_standard: bool) -> int:
+    """Refuse a body that is nested too deeply. Returns about how much memory it takes."""
     level: list[Any] = [body]
+    values, measured = 0, 0 if len(data) > _WORTH_MEASURING else None
     for depth in range(MAX_DEPTH, 0, -1):
         # The collector lists a whole level's members in one call, far quicker than a walk.
         level = gc.get_referents(*level)
+        values += len(level)
+        if measured is not None:
+            is_quick = values < _QUICK_TO_MEASURE
+            measured = measured + sum(map(sys.getsizeof, level)) if is_quick else None
         # Built-in scalars refer to nothing, so they fall away by themselves.
         if depth == 1 or not is_standard:
             level = [each for each in level if type(each) in _CONTAINERS]
-        if not level:
-            return
+        if level:
+            continue
+        if measured is not None:
+            return max(measured, len(data))
+        # One emoji makes Python give four bytes to every character of its string.
+        may_be_wide = len(data) > _WORTH_MEASURING and (not data.isascii() or b"\\u" in data)
+        return len(data) * (4 if may_be_wide else 1) + values * _A_VALUE
     raise _too_deep()
 
 

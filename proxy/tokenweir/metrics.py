@@ -79,7 +79,7 @@ class Metrics:
         self.rejections = counts("rejections", "Refusals by plugins.", "plugin")
         self.retries = counts("retries", "Attempts after the first.", "backend")
         self.queue_time = seconds("queue", "Time waiting for a place.", "backend")
-        self._key_requests = counts("key_requests", "Finished requests.", *by_key, "status")
+        self.key_requests = counts("key_requests", "Finished requests.", *by_key, "status")
         self._key_input = counts("key_input_tokens", "Prompt tokens charged.", *by_key)
         self._key_output = counts("key_output_tokens", "Generated tokens charged.", *by_key)
         self.in_flight = 0
@@ -117,10 +117,9 @@ class Metrics:
         if gaps:
             self._gaps[served].merge(gaps)
 
-    def record_key(self, key: str, model: str, status: int, charged: tuple[int, int]) -> None:
-        self._key_requests[key, model, status] += 1
-        self._key_input[key, model] += charged[0]
-        self._key_output[key, model] += charged[1]
+    def record_charge(self, key: str, model: str, prompt: int, output: int) -> None:
+        self._key_input[key, model] += prompt
+        self._key_output[key, model] += output
 
     def own_series(self) -> list[Metric]:
         in_flight = GaugeMetricFamily(

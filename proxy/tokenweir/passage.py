@@ -12,6 +12,7 @@ from tokenweir.account import Account
 from tokenweir.backends.answer import Answer, StoredAnswer
 from tokenweir.backends.catalog import list_models
 from tokenweir.backends.routing import Router
+from tokenweir.body_budget import UNCOUNTED, Hold
 from tokenweir.config import Config, Route
 from tokenweir.delivery import Delivery, wants_stream
 from tokenweir.endpoints import Target
@@ -21,9 +22,11 @@ from tokenweir.failover import Failover
 from tokenweir.forwarding import Forwarder
 from tokenweir.intake import Intake, read_request
 from tokenweir.meter import Meter
+from tokenweir.payload import Payload
 from tokenweir.relay import Source
 from tokenweir.reply import Reply
 from tokenweir.services import Services
+from tokenweir.stored_responses import StoredIds
 
 
 class Passage:
@@ -52,6 +55,7 @@ class Passage:
         self._failover: Failover | None = None
         self._intake: Intake | None = None
         self._answer: Answer | None = None
+        self._stored: StoredIds | None = None
 
     async def run(self) -> web.StreamResponse:
         self._metrics.in_flight += 1
@@ -59,7 +63,7 @@ class Passage:
             self._answer = await self._obtain_answer()
             while True:
                 try:
-                    return await self._delivery.deliver(self._source(), self._after_cut_stream)
+                    return await self._delivery.deliver(self._source(), self)
                 except StreamCut as cut:
                     if not await self._ask_elsewhere(cut, is_unseen=not self._delivery.has_begun):
                         raise
@@ -73,6 +77,7 @@ class Passage:
                 self._failover.close()
             if self._intake is not None:
                 self._intake.close()
+            self._delivery.close()
             self._finish()
 
     def cut_short(self) -> None:
@@ -80,35 +85,35 @@ class Passage:
             self._answer.interrupt(StreamCut("The proxy is shutting down.", 503))
 
     async def _obtain_answer(self) -> Answer:
-        request, exchange = self._request, self._exchange
-        router, config = self._router, self._config
+        request, exchange, delivery = self._request, self._exchange, self._delivery
+        router, config, hub = self._router, self._config, self._services.hub
         if cors := origins.admit(config, request):
             exchange.response_headers.update(cors)
-        limited = None
+        account = limited = None
         if config.keys:
             self._account = account = Account(config, exchange)
             limited = account.key if account.key.models is not None else None
+            await account.open(hub, self._target)
+        hold = Hold(self._services.body_budget, exchange.key_name or request.remote or "", config)
+        delivery.holds.append(hold)
         self._intake = intake = await read_request(
-            request, exchange, config, needs_model=bool(limited) or not router.is_trivial
+            request, exchange, config, hold, needs_model=bool(limited) or not router.is_trivial
         )
         self._model = intake.model
-        self._delivery.client_streams = wants_stream(exchange)
+        delivery.client_streams = wants_stream(exchange)
         if limited:
             access.check_models(limited, request, exchange, intake)
         if exchange.endpoint == "models" and (limited or not router.own_listing):
-            if any(pool.holds_key for pool in router.pools.values()):
-                origins.guard_held_key(config, request)
-            reply = await self._delivery.chain.inbound("on_request", exchange)
-            if reply is not None:
-                return self._answer_with(reply)
-            return await list_models(router, exchange)
-        if exchange.path == "/v1/models" and (pool := router.own_listing):
-            self._delivery.on_reply = pool.remember
-        route = await self._route(intake.model)
-        self._delivery.chain = route.chain
+            return await self._list_models()
+        if exchange.path == "/v1/models" and router.own_listing:
+            delivery.watcher = self._remember_listing
+        if self._target.may_store:
+            self._stored = StoredIds(config, router, hub, self._target, exchange)
+        route = await self._first_route(intake.model)
+        delivery.chain = route.chain
         access.check_path(config, request, self._target, router.holds_key(route))
-        if self._account is not None:
-            await self._account.open(self._services.hub)
+        if account is not None and account.counts_tokens:
+            await account.reserve(hub)
         reply = await route.chain.inbound("on_request", exchange)
         if reply is not None:
             return self._answer_with(reply)
@@ -117,15 +122,58 @@ class Passage:
                 limited.check(exchange._rerouted_to)
             route = await self._route(exchange._rerouted_to)
             access.check_path(config, request, self._target, router.holds_key(route))
-        self._failover = Failover(self._forwarder(intake), router, route, self._metrics)
-        return await self._forward(self._failover)
+        home = None
+        if (stored := self._stored) is not None:
+            delivery.is_always_whole = not self._target.passthrough
+            if stored.matters:
+                # Again, since a plugin may have named the key or changed the ids.
+                await stored.check()
+                home, delivery.watcher = stored.home(route), self._note_stored
+        self._failover = Failover(self._forwarder(intake), router, route, self._metrics, home)
+        answer = await self._forward(self._failover)
+        if intake.size > UNCOUNTED:
+            hold.shrink(max(hold.size - intake.size, intake.size))  # The copy that was sent.
+        return answer
+
+    async def _list_models(self) -> Answer:
+        if any(pool.holds_key for pool in self._router.pools.values()):
+            origins.guard_held_key(self._config, self._request)
+        reply = await self._delivery.chain.inbound("on_request", self._exchange)
+        if reply is not None:
+            return self._answer_with(reply)
+        return await list_models(self._router, self._exchange)
+
+    async def _remember_listing(self, listing: Payload) -> None:
+        if isinstance(listing, Reply) and (pool := self._router.own_listing):
+            pool.remember(listing)
+
+    async def _first_route(self, model: str | None) -> Route:
+        """A request that names only a stored response takes the route that the response took."""
+        if (stored := self._stored) is not None and model is None and stored.matters:
+            await stored.check()
+            if (origin := stored.origin) is not None:
+                self._model = model = origin.model
+                if self._router.match(model) is None:
+                    model = origin.backend
+        return await self._route(model)
+
+    async def _note_stored(self, seen: Payload) -> None:
+        assert self._stored is not None and self._failover is not None
+        is_plugins = self._delivery.success == "answered"
+        if is_plugins or (replica := self._failover.replica) is None:
+            return
+        await self._stored.note(json := seen._peek(), self._model, replica)
+        if self._account is not None:
+            self._account.see(json, self._services.unseen_output)
 
     # Tracing overrides these two.
     def _route(self, model: str | None) -> Awaitable[Route]:
         return self._router.route(model, self._exchange)
 
     def _forwarder(self, intake: Intake) -> Forwarder:
-        return Forwarder(self._request, self._target, intake, self._exchange, self._delivery.chain)
+        return Forwarder(
+            self._request, self._target, intake, self._exchange, self._delivery.chain, self._config
+        )
 
     async def _forward(self, failover: Failover) -> Answer:
         answer = await failover.forward()
@@ -140,7 +188,10 @@ class Passage:
         self._answer = await self._forward(self._failover)
         return True
 
-    async def _after_cut_stream(self, cut: StreamCut, is_unseen: bool) -> Source | None:
+    def can_move_on(self) -> bool:
+        return self._failover is not None and self._failover.can_move_on()
+
+    async def resume(self, cut: StreamCut, is_unseen: bool) -> Source | None:
         """The status has gone out, so only another stream will do."""
         with contextlib.suppress(Reject):
             if await self._ask_elsewhere(cut, is_unseen):
@@ -175,7 +226,9 @@ class Passage:
         if delivery.refused_by:
             self._metrics.rejections[delivery.refused_by,] += 1
         if account := self._account:
-            self._metrics.record_key(account.name, model, status, account.close())
+            self._metrics.key_requests[account.name, model, status] += 1
+            failover = self._failover if delivery.success == "ok" else None
+            account.close(self._services, model, failover.sent_at if failover else None)
         if (form := self._config.access_log) != "off":
             attempts = self._failover.attempts if self._failover else 0
             client = self._request.remote

@@ -41,6 +41,8 @@ class Proxy:
         for chain in self.config.chains:
             self._stack.push_async_callback(chain.finished)
         await self.router.start()
+        (routers := self.services.unseen_output.routers).append(self.router)
+        self._stack.callback(routers.remove, self.router)
 
     async def close(self) -> None:
         await self._stack.aclose()

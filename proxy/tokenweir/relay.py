@@ -3,24 +3,35 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Protocol
 
 from aiohttp import web
 
 from tokenweir import headers, shapes, sse
 from tokenweir.backends.answer import Answer
+from tokenweir.body_budget import UNCOUNTED
 from tokenweir.chain import Chain, pass_on_cancellation
 from tokenweir.config import Config
+from tokenweir.early_errors import ServerError, is_servers_fault
 from tokenweir.errors import Failure, Reject, StreamCut
 from tokenweir.event import Event
 from tokenweir.exchange import Exchange
 from tokenweir.meter import Meter
 from tokenweir.outlet import Outlet
+from tokenweir.payload import Payload
 from tokenweir.stream_stages import StreamStages
 from tokenweir.usage import ExtraUsage
 
 Source = tuple[Answer, ExtraUsage | None]
-#: Is told whether the client has seen nothing yet, and may then find another source.
-AfterCut = Callable[[StreamCut, bool], Awaitable[Source | None]]
+Watcher = Callable[[Payload], Awaitable[None]]
+
+
+class Resumption(Protocol):
+    def can_move_on(self) -> bool:
+        """Whether the request could be sent somewhere else."""
+
+    async def resume(self, cut: StreamCut, is_unseen: bool) -> Source | None:
+        """Another source, if there is one and the client has seen nothing yet."""
 
 
 class Relay:
@@ -30,11 +41,15 @@ class Relay:
         source: Source,
         meter: Meter,
         config: Config,
-        after_cut: AfterCut,
+        resumption: Resumption,
+        watcher: Watcher | None,
+        make_room: Callable[[int, int], Awaitable[None]],
     ) -> None:
         self._exchange = exchange
         self._source = source
-        self._after_cut = after_cut
+        self._resumption = resumption
+        self._watcher = watcher
+        self._make_room = make_room
         self._meter = meter
         self._config = config
         #: Why the stream ended in an error event of ours, if it did.
@@ -108,12 +123,15 @@ class Relay:
         meter, terminator = self._meter, self._terminator
         while True:
             answer, extra_usage = self._source
-            framer = sse.Framer(self._config.max_body)
+            framer, is_opening = sse.Framer(self._config.max_body), True
             try:
                 while True:
                     data = await answer.read()
                     now = time.monotonic()
-                    for event in framer.feed(data) if data else framer.finish():
+                    events = framer.feed(data) if data else framer.finish()
+                    if not events and framer.held > UNCOUNTED:
+                        await self._hold_event(framer.held)
+                    for event in events:
                         if not meter.see_token(event, now):
                             if sse.is_keepalive(event):
                                 outlet.put(event)
@@ -123,7 +141,11 @@ class Relay:
                                 self._terminator = event._encode()
                                 answer.expect_end()
                                 return
+                            if is_opening and (is_opening := self._is_unseen(outlet)):
+                                self._leave_if_failing(event)
                             meter.see_event(event, now)
+                            if self._watcher is not None:
+                                await self._watcher(event)
                         if extra_usage is None or extra_usage.hide(event):
                             yield event
                     if not data:
@@ -142,15 +164,32 @@ class Relay:
                 # After an error event of the backend's own, a second one would only hide it.
                 if meter.saw_error:
                     return
-                if not await self._resume(cut, meter.has_said_nothing and not outlet.last_events):
+                if not await self._resume(cut, self._is_unseen(outlet)):
+                    if isinstance(cut, ServerError):
+                        meter.see_event(cut.event, time.monotonic())
+                        yield cut.event
+                        return
                     # Kept here, so that the client hears of it even if a plugin catches it.
                     self.error = cut
                     raise
                 self._terminator = terminator
 
+    async def _hold_event(self, size: int) -> None:
+        try:
+            await self._make_room(size, self._config.max_body)
+        except Reject as refusal:
+            raise StreamCut(refusal.message, 503) from None
+
+    def _is_unseen(self, outlet: Outlet) -> bool:
+        return self._meter.has_said_nothing and not outlet.last_events
+
+    def _leave_if_failing(self, event: Event) -> None:
+        if event.is_error and is_servers_fault(event) and self._resumption.can_move_on():
+            raise ServerError(event)
+
     async def _resume(self, cut: StreamCut, is_unseen: bool) -> bool:
         try:
-            source = await self._after_cut(cut, is_unseen)
+            source = await self._resumption.resume(cut, is_unseen)
         except asyncio.CancelledError:
             self._read_was_cancelled = True
             raise

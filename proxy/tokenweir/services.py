@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tokenweir.access_log import AccessLog
+from tokenweir.body_budget import BodyBudget
 from tokenweir.metrics import Metrics
 from tokenweir.shared.hub import Hub
+from tokenweir.unseen_output import UnseenOutput
 
 if TYPE_CHECKING:
     from tokenweir.passage import Passage
@@ -17,11 +19,14 @@ class Services:
         self._owns_hub = hub is None
         self.hub = Hub() if hub is None else hub
         self.metrics = Metrics()
+        self.body_budget = BodyBudget()
+        self.unseen_output = UnseenOutput()
         self.access_log = AccessLog()
         #: Called in place of `Passage`, with its arguments, where exchanges are traced.
         self.new_passage: Callable[..., Passage] | None = None
 
     async def close(self) -> None:
+        await self.unseen_output.close()
         self.access_log.close()
         if self._owns_hub:
             await self.hub.close()

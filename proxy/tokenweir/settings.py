@@ -20,6 +20,7 @@ from typing import Any, Literal, Self, TypeVar
 import yaml
 
 from tokenweir.errors import StartupError, suggest
+from tokenweir.units import UNITS, Mebibytes, Seconds, quantity
 
 T = TypeVar("T")
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
@@ -34,6 +35,7 @@ COLLECTIONS: dict[Any, type] = {
 }
 MAPPINGS = (dict, collections.abc.Mapping)
 _WORDS: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number"}
+_WORDS |= {Seconds: "a time, such as 30, 90s or 10m", Mebibytes: "a size, such as 64 or 1GiB"}
 _MAX_DEPTH = 64
 
 
@@ -171,6 +173,11 @@ class Setting:
             pairs = self.members().values()
             return {key.read(key_type): value.read(value_type) for key, value in pairs}
         if dataclasses.is_dataclass(kind):
+            if hasattr(wanted, "from_text") and isinstance(self.node, yaml.ScalarNode):
+                try:
+                    return wanted.from_text(self._text())
+                except ValueError as error:
+                    raise self.error(str(error)) from None
             return self.build(wanted)
         if not isinstance(self.node, yaml.ScalarNode) or self.is_null:
             raise self._expected(type_in_words(wanted))
@@ -179,10 +186,13 @@ class Setting:
     def _read_scalar(self, kind: Any, wanted: Any) -> Any:
         text = self._text()
         if choices := choices_in(wanted):
-            spellings = {name.lower(): choice for name, choice in choices.items()} | choices
-            if text.lower() not in spellings:
+            spellings = {letters_of(name): choice for name, choice in choices.items()}
+            # To other YAML readers, `off` and `false` are the same.
+            if "off" in spellings:
+                spellings = dict.fromkeys(("false", "no"), spellings["off"]) | spellings
+            if text not in choices and letters_of(text) not in spellings:
                 raise self._expected(type_in_words(wanted), f"; {suggest(text, choices)}")
-            return spellings.get(text, spellings[text.lower()])
+            return choices[text] if text in choices else spellings[letters_of(text)]
         if kind is str:
             return text
         if kind is Path:
@@ -197,6 +207,8 @@ class Setting:
         if kind is bool and text.lower() in BOOLEANS:
             return BOOLEANS[text.lower()]
         number = None if kind is bool else _number(text)
+        if kind in UNITS and (amount := quantity(text, kind) if number is None else number) is not None:
+            return float(amount)
         if number is not None and (kind is float or number % 1 == 0):
             return kind(number)
         raise self._expected(type_in_words(wanted))
@@ -295,6 +307,11 @@ def choices_in(wanted: Any) -> dict[str, Any]:
     if isinstance(wanted, enum.EnumType):
         return {str(choice.value): choice for choice in typing.cast("type[enum.Enum]", wanted)}
     return {}
+
+
+def letters_of(name: str) -> str:
+    """So that `llama.cpp` is `llamacpp`, and `least-busy` is `least_busy`."""
+    return re.sub(r"(?<=[a-z])[-_. ](?=[a-z])", "", name.lower())
 
 
 def _number(text: str) -> int | float | None:

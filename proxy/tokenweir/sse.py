@@ -14,6 +14,11 @@ class Framer:
         self._max_event = max_event
         self._partial = bytearray()
 
+    @property
+    def held(self) -> int:
+        """The size of the event that is not complete yet."""
+        return len(self._partial)
+
     def feed(self, data: bytes) -> list[Event]:
         """The events that `data` completes."""
         partial = self._partial

@@ -10,6 +10,7 @@ from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
 from tokenweir import codings
+from tokenweir.body_budget import Hold
 from tokenweir.config import Config
 from tokenweir.errors import Reject
 
@@ -23,10 +24,12 @@ _FORM_MODEL = re.compile(
 _LONGEST_FIELD = 2048
 _PIECE = 256 * 1024
 _SPOOL_IN_BODIES = 16
+#: A body is in memory as parsed, as it is sent, and as it is kept for another attempt.
+COPIES = 3
 
 
 class BodyReader:
-    def __init__(self, request: web.BaseRequest, config: Config, is_held: bool) -> None:
+    def __init__(self, request: web.BaseRequest, config: Config, hold: Hold, is_held: bool) -> None:
         encoding = request.headers.get(hdrs.CONTENT_ENCODING, "")
         try:
             self._read = codings.unpacking(encoding, request.content.readany)
@@ -34,6 +37,7 @@ class BodyReader:
             message = f"Content-Encoding {encoding!r} is not supported; use gzip, zstd or none."
             raise Reject(message, 415, code="unsupported_encoding") from None
         self.size = 0
+        self.hold = hold
         #: The size that the body will have, if that is known.
         self.length = None if encoding else request.content_length
         self.max_body = config.max_body
@@ -75,8 +79,8 @@ class BodyReader:
             pieces.append(piece)
             if self.size == self.length:
                 break
-            # A compressed body is always ready to read, so reading alone would not yield.
-            await asyncio.sleep(0)
+            may_reach = self.length or (self.max_body if self.size > _PIECE else 0)
+            await self.hold.grow(self.size, COPIES * min(may_reach, self.max_body))
         return pieces
 
     def _deadline(self) -> float:
@@ -126,6 +130,8 @@ class Upload:
             if reader.size > _SPOOL_IN_BODIES * reader.max_body:
                 message = "In so large a form, the model field must come before the file."
                 raise Reject(message, 413, "model", "request_too_large")
+            # Temporary files are often in memory too.
+            await reader.hold.grow(reader.size, reader.length or 0)
             self._start.write(piece)
             window = window[-_LONGEST_FIELD:] + piece
         offset = reader.size - len(window)

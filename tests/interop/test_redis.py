@@ -1,15 +1,17 @@
 """Two copies of the proxy that share their limits through a real Redis."""
 
 import asyncio
+import random
 import signal
 import socket
 import subprocess
+import types
 
 import pytest
 
 from harness import CHAT, REQUEST, completion, eventually
 from servers import free_port
-from tokenweir.shared import accounts, quotas
+from tokenweir.shared import accounts, quotas, redis_link
 
 
 class Redis:
@@ -69,7 +71,7 @@ async def test_tokens_add_up(copies, upstream):
     await asyncio.sleep(0.1)
     refused = await other.chat()
     assert refused.status == 429
-    assert 30 <= int(refused.headers["Retry-After"]) <= 91
+    assert 110 <= int(refused.headers["Retry-After"]) <= 120
 
 
 async def test_a_running_request_counts_for_as_long_as_its_proxy_lives(
@@ -89,9 +91,10 @@ async def test_a_running_request_counts_for_as_long_as_its_proxy_lives(
 async def test_the_requests_of_a_proxy_that_died_stop_counting(copies, redis, monkeypatch):
     monkeypatch.setattr(accounts, "_HOLD_SECONDS", 0.6)
     client, _ = await copies(max_concurrent=1)
-    dead = accounts.RedisAccounts(redis.url)
+    dead = accounts.RedisAccounts(link := redis_link.RedisLink(redis.url))
     await dead.open(accounts.Claim("1", "a", accounts.Quota(None, None, 1), 0))
-    await dead.disconnect()
+    dead.disconnect()
+    await link.close()
     assert (await client.chat()).status == 429
     await asyncio.sleep(0.7)
     assert (await client.chat()).status == 200
@@ -101,7 +104,7 @@ async def test_the_requests_of_a_proxy_that_died_stop_counting(copies, redis, mo
 async def test_without_redis_each_copy_limits_by_itself_until_it_is_back(
     copies, redis, outage, caplog, monkeypatch
 ):
-    monkeypatch.setattr(quotas, "_RETRY_REDIS", 0.2)
+    monkeypatch.setattr(redis_link, "_RETRY_AFTER", 0.2)
     clients = await copies(requests_per_minute=10)
     assert await served(clients, 4) == 4
     redis.process.send_signal(outage)
@@ -117,7 +120,7 @@ async def test_without_redis_each_copy_limits_by_itself_until_it_is_back(
 async def test_a_request_that_ended_during_an_outage_does_not_count_after_it(
     copies, redis, upstream, caplog, monkeypatch
 ):
-    monkeypatch.setattr(quotas, "_RETRY_REDIS", 0)
+    monkeypatch.setattr(redis_link, "_RETRY_AFTER", 0)
     client, _ = await copies(max_concurrent=1)
     upstream.streams(asyncio.Event())
     async with client.open_stream():
@@ -132,11 +135,48 @@ async def test_a_request_that_ended_during_an_outage_does_not_count_after_it(
 
 async def test_a_hang_up_at_any_step_of_admission_leaves_no_lease(redis, stack):
     shared, quota = quotas.Quotas(), accounts.Quota(1000, 1000, 1000)
+    stack.push_async_callback((link := redis_link.RedisLink(redis.url)).close)
     stack.push_async_callback(shared.close)
     for steps in range(100):
-        admitting = asyncio.create_task(shared.admit(f"key-{steps}", quota, 0, redis.url))
+        admitting = asyncio.create_task(shared.admit(f"key-{steps}", quota, link))
         for _ in range(steps):
             await asyncio.sleep(0)
         if admitting.cancel():
             with pytest.raises(asyncio.CancelledError):
                 await admitting
+
+
+async def test_a_burst_does_not_make_a_healthy_redis_count_as_down(copies, caplog):
+    clients = await copies(requests_per_minute=700, tokens_per_minute=10**9, max_concurrent=5000)
+    assert await served(clients, 1500) == 700
+    assert "Redis is unusable" not in caplog.text
+
+
+async def test_a_debt_is_paid_off_in_redis_as_in_memory(redis, stack, monkeypatch):
+    stack.push_async_callback((link := redis_link.RedisLink(redis.url)).close)
+    ledgers, quota = [accounts.Accounts(), accounts.RedisAccounts(link)], accounts.Quota(0, 1000, 0)
+    stack.callback(ledgers[1].disconnect)
+    chance, clock = random.Random(0), types.SimpleNamespace(time=lambda: now)
+    monkeypatch.setattr(accounts, "time", clock)
+    now, refused = 1.8e9, 0
+    for number in range(300):
+        now, tokens = now + chance.randrange(100), chance.randrange(3000)
+        claim = accounts.Claim(str(number), "a", quota)
+        here, there = [await each.open(claim) for each in ledgers]
+        assert getattr(here, "message", None) == getattr(there, "message", None)
+        refused += bool(here)
+        for each in ledgers:
+            await each.close(claim, 0 if here else tokens)
+    assert 50 < refused < 250
+
+
+async def test_copies_agree_on_whose_a_stored_response_is(copies, redis, upstream):
+    one, other = await copies()
+    upstream.replies({"id": "resp_1", "object": "response", "status": "completed", "output": []})
+    await one.post("/v1/responses", {"input": "hi"})
+    assert (await other.get("/v1/responses/resp_1")).status == 200
+    assert (await other.get("/v1/responses/resp_1", headers={"api-key": "b"})).status == 404
+    upstream.replies({"id": "resp_2"})
+    await one.post("/v1/responses", {"input": "hi"})
+    redis.stop()
+    assert [(await each.get("/v1/responses/resp_2")).status for each in (one, other)] == [200, 503]

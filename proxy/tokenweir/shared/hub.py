@@ -7,6 +7,8 @@ from tokenweir.keys import Quota
 from tokenweir.shared.engine_host import EngineHost
 from tokenweir.shared.gate import Gate
 from tokenweir.shared.lease import Lease
+from tokenweir.shared.redis_link import RedisLink
+from tokenweir.shared.stored_ids import Found, IdTable, Origin
 
 if TYPE_CHECKING:
     from tokenweir.shared.quotas import Quotas
@@ -22,14 +24,31 @@ class Hub(EngineHost):
         super().__init__()
         self._gather_metrics = gather_metrics
         self._quotas: Quotas | None = None
+        self._ids = IdTable()
+        self._redis: dict[str, RedisLink] = {}
         self._gates: dict[str, Gate] = {}
 
-    async def admit(self, key: str, quota: Quota, tokens: int, redis: str | None) -> Lease:
+    async def admit(self, key: str, quota: Quota, redis: str | None) -> Lease:
         if self._quotas is None:
             from tokenweir.shared.quotas import Quotas  # Its libraries take a while to load.
 
             self._quotas = Quotas()
-        return await self._quotas.admit(key, quota, tokens, redis)
+        return await self._quotas.admit(key, quota, self._link_to(redis))
+
+    async def reserve(self, claim: str, prompt: int, most_output: int | None) -> None:
+        assert self._quotas is not None
+        await self._quotas.reserve(claim, prompt, most_output)
+
+    async def record_ids(self, key: str, ids: list[str], origin: Origin, redis: str | None) -> None:
+        await self._ids.record(key, ids, origin, self._link_to(redis))
+
+    async def look_up_ids(self, key: str, ids: list[str], redis: str | None) -> list[Found]:
+        return await self._ids.look_up(key, ids, self._link_to(redis))
+
+    def _link_to(self, redis: str | None) -> RedisLink | None:
+        if redis is not None and redis not in self._redis:
+            self._redis[redis] = RedisLink(redis)
+        return None if redis is None else self._redis[redis]
 
     async def take_place(
         self, backend: str, client: str, limit: int, max_queue: int, patience: float
@@ -46,3 +65,5 @@ class Hub(EngineHost):
         await super().close()
         if self._quotas is not None:
             await self._quotas.close()
+        for link in self._redis.values():
+            await link.close()

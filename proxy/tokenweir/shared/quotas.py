@@ -2,98 +2,79 @@
 
 import asyncio
 import collections
-import logging
+import contextlib
 import os
-import time
 
-from tokenweir.errors import Reject
 from tokenweir.keys import Quota
 from tokenweir.shared.accounts import Accounts, Claim, RedisAccounts
 from tokenweir.shared.lease import Lease
+from tokenweir.shared.redis_link import RedisLink, Unusable
 
-log = logging.getLogger("tokenweir")
-_REDIS_PATIENCE = 1.0
-_RETRY_REDIS = 2.0
+# How much the latest reply counts in a key's usual output.
+_WEIGHT_OF_LATEST = 0.25
 
 
 class Quotas:
     def __init__(self) -> None:
         self._here = Accounts()
-        self._shared: dict[str, RedisAccounts] = {}
-        self._retry_redis_at: float | None = None
+        self._shared: dict[RedisLink, RedisAccounts] = {}
+        self._claims: dict[str, tuple[Claim, list[Accounts]]] = {}
+        self._usual_output: dict[str, float] = {}
         self._closing: dict[str, set[asyncio.Task[None]]] = collections.defaultdict(set)
 
-    async def admit(self, key: str, quota: Quota, tokens: int, redis: str | None) -> Lease:
+    async def admit(self, key: str, quota: Quota, redis: RedisLink | None) -> Lease:
+        """The value is for `reserve`. Releasing it takes the input and output tokens used."""
         # A client that sends one request after another must not find its last still counted.
         if self._closing[key]:
             await asyncio.wait(self._closing[key])
-        claim, shared = Claim(os.urandom(8).hex(), key, quota, tokens), self._usable(redis)
+        if redis is not None and redis not in self._shared:
+            self._shared[redis] = RedisAccounts(redis)
+        # Counted here too, so that an outage does not start every key afresh.
+        ledgers = [self._here] if redis is None else [self._shared[redis], self._here]
+        claim = Claim(os.urandom(8).hex(), key, quota)
+        self._claims[claim.id] = claim, ledgers
 
-        def release(used: int = 0) -> None:
-            task = asyncio.create_task(self._close(claim, used, shared))
+        def release(prompt: int = 0, output: int = 0) -> None:
+            del self._claims[claim.id]
+            if output:
+                usual = self._usual_output.get(key, output)
+                self._usual_output[key] = usual + (output - usual) * _WEIGHT_OF_LATEST
+            task = asyncio.create_task(_close(claim, ledgers, prompt + output))
             self._closing[key].add(task)
             task.add_done_callback(self._closing[key].discard)
 
         try:
-            refusal = await self._open(claim, shared)
+            await self._check(claim.id, "open")
+        except BaseException:
+            release()
+            raise
+        return Lease(release, claim.id)
+
+    async def reserve(self, id: str, prompt: int, most_output: int | None) -> None:
+        """Count the tokens that a request is likely to use. Agents always allow for far more."""
+        claim, _ = self._claims[id]
+        usual = int(self._usual_output.get(claim.key, 0))
+        claim.tokens = prompt + (usual if most_output is None else min(usual, most_output))
+        await self._check(id, "reserve")
+
+    async def close(self) -> None:
+        await asyncio.gather(*(task for tasks in self._closing.values() for task in tasks))
+        for shared in self._shared.values():
+            shared.disconnect()
+
+    async def _check(self, id: str, step: str) -> None:
+        claim, ledgers = self._claims[id]
+        for accounts in ledgers:
+            refusal = None
+            with contextlib.suppress(Unusable):
+                refusal = await getattr(accounts, step)(claim)
             # Redis's client can swallow a cancellation, and nobody would release the lease.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError
             if refusal:
                 raise refusal
-        except BaseException:
-            release()
-            raise
-        return Lease(release)
 
-    async def close(self) -> None:
-        await asyncio.gather(*(task for tasks in self._closing.values() for task in tasks))
-        for shared in self._shared.values():
-            await shared.disconnect()
 
-    def _usable(self, url: str | None) -> RedisAccounts | None:
-        if url is None:
-            return None
-        if self._retry_redis_at is not None:
-            if time.monotonic() < self._retry_redis_at:
-                return None
-            # One request finds out, so that a Redis that hangs does not hold up the others.
-            self._retry_redis_at = time.monotonic() + _RETRY_REDIS
-        if url not in self._shared:
-            self._shared[url] = RedisAccounts(url)
-        return self._shared[url]
-
-    async def _open(self, claim: Claim, shared: RedisAccounts | None) -> Reject | None:
-        if shared is None:
-            return await self._here.open(claim)
-        try:
-            async with asyncio.timeout(_REDIS_PATIENCE):
-                refusal = await shared.open(claim)
-        except Exception as error:
-            self._note_outage(error)
-            return await self._here.open(claim)
-        if self._retry_redis_at is not None:
-            log.info("Redis answers again, and limits are shared")
-            self._retry_redis_at = None
-        # Counted here too, so that an outage does not start every key afresh.
-        return refusal or await self._here.open(claim)
-
-    async def _close(self, claim: Claim, used: int, shared: RedisAccounts | None) -> None:
-        await self._here.close(claim, used)
-        if shared is None:
-            return
-        try:
-            if self._retry_redis_at is None:
-                async with asyncio.timeout(_REDIS_PATIENCE):
-                    await shared.close(claim, used)
-                return
-        except Exception as error:
-            self._note_outage(error)
-        shared.close_later(claim)
-
-    def _note_outage(self, error: Exception) -> None:
-        if self._retry_redis_at is None:
-            # Only the type: the text may quote the URL, and so a password.
-            kind = type(error).__name__
-            log.warning("Redis is unusable (%s); each machine now applies limits by itself", kind)
-        self._retry_redis_at = time.monotonic() + _RETRY_REDIS
+async def _close(claim: Claim, ledgers: list[Accounts], tokens: int) -> None:
+    for accounts in reversed(ledgers):
+        await accounts.close(claim, tokens)

@@ -38,7 +38,9 @@ _NOT_JSON = "its body is not JSON, and is not recorded"
 
 class TracedForwarder(Forwarder):
     def __init__(self, plain: Forwarder, tracer: Tracer) -> None:
-        super().__init__(plain.request, plain.target, plain.intake, plain.exchange, plain.chain)
+        super().__init__(
+            plain.request, plain.target, plain.intake, plain.exchange, plain.chain, plain.config
+        )
         self.tracer = tracer
         self._requested = tracer.state
         self._attempts = 0

@@ -239,3 +239,13 @@ def test_the_ways_to_save_a_request(saved, path, headers, tmp_path, monkeypatch)
 )
 def test_the_path_goes_by_the_fields(body, path):
     assert guess_path(parse_request(json.dumps(body).encode(), Path())) == path
+
+
+async def test_the_headers_that_a_backend_holds_are_shown_masked(explain, upstream):
+    url = f"{upstream.url}/openai/deployments/gpt"
+    backend = {"url": url, "api_key": "held-key-1", "headers": {"X-Team": "ours"}}
+    printed = await explain(REQUEST, "--full", "-H", "X-Team: mine", backends={"up": backend})
+    assert "\N{BULLET}" in printed.line("api-key")
+    assert "X-Team: \N{BULLET}" in printed.out
+    assert "held-key-1" not in printed.out
+    assert "ours" not in printed.out

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from harness import (
     CHAT,
+    CUT,
     DONE,
     ENVELOPE,
     FINISH,
@@ -283,11 +284,17 @@ def compare(proxy, upstream, plugin, recorder):
 @pytest.mark.parametrize("asked", [{}, {"stream_options": {"include_usage": True}}], ids=len)
 @pytest.mark.parametrize("running", [False, True])
 @pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
-@pytest.mark.parametrize("server", [sglang, dynamo, ollama, openai])
+@pytest.mark.parametrize("server", [vllm, sglang, dynamo, ollama, openai])
 async def test_a_stream_is_what_a_direct_call_gives(compare, server, path, running, asked):
     chain = ["defaults"] if running else []
     events, expected = await compare(server, server.__name__, path, running, chain, **asked)
     assert events == expected
+
+
+async def test_a_cut_just_after_the_finish_reason_loses_nothing(proxy, upstream, each_client):
+    upstream.streams(text("a"), chunk({"content": "b"}, "stop"), 0.001, CUT)
+    result = await (await proxy(backend={"dialect": "vllm"})).stream()
+    assert (result.text, result.events[-1]["error"]["code"]) == ("ab", "backend_reply_cut")
 
 
 async def test_usage_that_vllm_is_set_to_send_always_stays(compare):

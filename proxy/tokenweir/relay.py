@@ -128,6 +128,8 @@ class Relay:
                 while True:
                     data = await answer.read()
                     now = time.monotonic()
+                    if extra_usage is not None and extra_usage.must_look_ahead(data):
+                        data = await extra_usage.look_ahead(data, answer)
                     events = framer.feed(data) if data else framer.finish()
                     if not events and framer.held > UNCOUNTED:
                         await self._hold_event(framer.held)

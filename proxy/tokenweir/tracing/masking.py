@@ -117,6 +117,9 @@ def _held_by(config: Config) -> Iterator[str]:
     for options in config.backends.values():
         if isinstance(options, UpstreamOptions):
             yield options.api_key or ""
+            for name, value in options.headers.items():
+                if is_credential(name) or len(value) >= _SHORTEST_GUESSED:
+                    yield value.removeprefix(scheme_of(value))
             yield from ((each.basic_auth or "").partition(" ")[2] for each in options.addresses)
             urls += options.url
     for url in urls:

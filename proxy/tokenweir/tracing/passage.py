@@ -27,7 +27,7 @@ from tokenweir.text.places import request_texts
 from tokenweir.tracing.chain import TracedChain
 from tokenweir.tracing.diff import Snapshot
 from tokenweir.tracing.display import Display
-from tokenweir.tracing.masking import MASK
+from tokenweir.tracing.masking import MASK, scheme_of
 from tokenweir.tracing.streams import Tap
 from tokenweir.tracing.trace import CORE, Step, Trace
 from tokenweir.tracing.tracer import Tracer
@@ -87,8 +87,12 @@ class TracedForwarder(Forwarder):
         if is_json:
             tracer.credit_core("adds", tracer.state._replace(body=data))
         shown = sent.copy()
-        if replica._api_key or replica.address.basic_auth:
-            shown.setdefault("Authorization", f"{'Bearer' if replica._api_key else 'Basic'} {MASK}")
+        if replica._api_key and self.target.endpoint == "messages":
+            shown.setdefault("x-api-key", MASK)
+        replica.add_own_headers(shown)
+        # Any header that the config gave may be a credential, whatever it is called.
+        for name in {*replica.headers, *(name for name in shown if name not in sent)}:
+            shown[name] = scheme_of(shown[name]) + MASK
         # What the config has in the URL's query is a held key, whatever it is called.
         held = [f"{each.partition('=')[0]}={MASK}" for each in replica.address.query.split("&")]
         address = dataclasses.replace(replica.address, query="")

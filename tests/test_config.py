@@ -1,10 +1,12 @@
 """Config files as people type them, and the messages for their mistakes."""
 
+import operator
 import re
 
 import pytest
 
-from tokenweir.config_file import load_config
+from tokenweir.config import Listen
+from tokenweir.config_file import config_from, load_config
 from tokenweir.errors import StartupError
 from tokenweir.loader import DEFAULTS
 
@@ -170,3 +172,53 @@ def test_a_faulty_plugin_stops_start_up(load, plugin, source, message):
     plugin(source)
     with pytest.raises(StartupError, match=rf"c\.yaml:4: plugins\[0\]: .*{re.escape(message)}"):
         load(BACKEND + "plugins: [plugin0.py]")
+
+
+@pytest.mark.parametrize(
+    ("typed", "setting", "value"),
+    [
+        ("listen: 0.0.0.0:8080", "listen", Listen("0.0.0.0", 8080)),
+        ("listen: http://localhost:9/", "listen", Listen("localhost", 9)),
+        ("listen: '[::]:8080'", "listen", Listen("::", 8080)),
+        ("listen: 8080", "listen", Listen("127.0.0.1", 8080)),
+        ("listen: 0.0.0.0", "listen", Listen("0.0.0.0", 8000)),
+        ("timeouts: {idle: 10m}", "timeouts.idle", 600),
+        ("timeouts: {idle: 1h 30min}", "timeouts.idle", 5400),
+        ("timeouts: {connect: 250ms}", "timeouts.connect", 0.25),
+        ("timeouts: {send: 90 seconds}", "timeouts.send", 90),
+        ("max_body_mib: 1GiB", "max_body", 2**30),
+        ("max_body_mib: 32 MB", "max_body", 32 * 2**20),
+        ("access_log: false", "access_log", "off"),
+    ],
+)
+def test_settings_as_people_type_them(typed, setting, value):
+    config = config_from(typed.encode(), upstream="localhost:1")
+    assert operator.attrgetter(setting)(config) == value
+
+
+def test_backends_as_people_type_them():
+    source = b"""backends:
+      a: {url: a, dialect: llama.cpp, balance: Round-Robin, health_interval: 1m}
+    """
+    (a,) = config_from(source).backends.values()
+    assert (a.dialect, a.balance, a.health_interval) == ("llamacpp", "round_robin", 60)
+
+
+@pytest.mark.parametrize(
+    ("typed", "problem"),
+    [
+        ("listen: :8080", "name the host too"),
+        ("listen: localhost:99999", "between 0 and 65535"),
+        ("listen: {host: 'localhost:80'}", "with no port"),
+        ("timeouts: {idle: 10 moons}", "a time, such as"),
+        ("max_body_mib: 10s", "a size, such as"),
+        ("allowed_hosts: ['a b']", "is not a name"),
+        ("backends: {a: {url: a, header: {A: b}}}", "did you mean headers"),
+        ("backends: {a: {url: a, threads: 1}}", "for a backend with `model`"),
+        ("backends: {a: {url: a, headers: {Host: b}}}", "sets Host itself"),
+        ('backends: {a: {url: a, headers: {A: "b\\nC: d"}}}', "a header cannot"),
+    ],
+)
+def test_what_cannot_be_read_one_way_names_its_cause(typed, problem):
+    with pytest.raises(StartupError, match=problem):
+        config_from(typed.encode(), upstream=None if "backends" in typed else "localhost:1")

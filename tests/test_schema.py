@@ -74,7 +74,7 @@ def test_what_loads_is_valid(source):
     "source",
     [
         "plugin: []",
-        "listen: 8000",
+        "listen: [8000]",
         "listen: {port: eighty}",
         "listen: {port: 80.5}",
         "listen: {port: true}",

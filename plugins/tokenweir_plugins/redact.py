@@ -3,7 +3,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tokenweir import Exchange, Reject, Rewrite, TextPlugin, counter, hookimpl
+from tokenweir import Exchange, Reject, Reply, Rewrite, TextPlugin, counter, hookimpl
 from tokenweir_plugins.accents import in_either_form
 from tokenweir_plugins.extensions import object_at
 
@@ -38,6 +38,12 @@ class Redact(TextPlugin):
                 _refuse_token_ids(exchange.body)
                 _refuse_token_ids(object_at(exchange.body, "nvext"))
             await self._in_prompts.request_async(exchange)
+
+    @hookimpl
+    async def on_response(self, exchange: Exchange, reply: Reply) -> None:  # type: ignore[override]
+        """In slices, so that a huge reply holds up no other request."""
+        if self.replies:
+            await self._in_replies.reply_async(exchange, reply)
 
     def rewrite(self, exchange: Exchange) -> Rewrite | None:
         return self._in_replies if self.replies else None

@@ -5,7 +5,6 @@ share and waits, and another client still finds room, however many there are.
 """
 
 import asyncio
-from typing import NamedTuple
 
 from tokenweir.config import Config
 from tokenweir.errors import Reject

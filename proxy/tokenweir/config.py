@@ -15,8 +15,8 @@ from tokenweir.chain import Chain, Plugin
 from tokenweir.engine.options import EngineOptions
 from tokenweir.errors import StartupError
 from tokenweir.headers import NOT_FOR_BACKENDS
-from tokenweir.units import Seconds
 from tokenweir.keys import Keys
+from tokenweir.units import Seconds
 
 Balance = Literal["least_busy", "round_robin", "prefix"]
 AccessLogFormat = Literal["text", "json", "off"]
@@ -39,6 +39,8 @@ class Listen:
             raise ValueError(f"port: must be between 0 and 65535, got {self.port}")
         if not self.host:
             raise ValueError("host: is empty; for every interface, write 0.0.0.0")
+        if re.fullmatch(r"[^:]*:[0-9]+|.*/.*", self.host):
+            raise ValueError("host: must be a name or an address alone, with no port or scheme")
         if self.key_file and not self.cert_file:
             raise ValueError("key_file: needs cert_file too")
         self.tls()
@@ -77,15 +79,15 @@ class Listen:
 class Timeouts:
     """In seconds."""
 
-    request: Seconds = Seconds(300)
-    queue: Seconds = Seconds(30)
-    connect: Seconds = Seconds(10)
-    first_byte: Seconds = Seconds(3600)
-    idle: Seconds = Seconds(600)
-    keepalive: Seconds = Seconds(15)
-    send: Seconds = Seconds(60)
-    hook: Seconds = Seconds(600)
-    shutdown: Seconds = Seconds(30)
+    request: Seconds = 300
+    queue: Seconds = 30
+    connect: Seconds = 10
+    first_byte: Seconds = 3600
+    idle: Seconds = 600
+    keepalive: Seconds = 15
+    send: Seconds = 60
+    hook: Seconds = 600
+    shutdown: Seconds = 30
 
     def __post_init__(self) -> None:
         for name, seconds in vars(self).items():
@@ -105,8 +107,8 @@ class UpstreamOptions(Queueing):
     balance: Balance = "least_busy"
     #: Whether each address of a host name is a replica.
     resolve: bool = False
-    resolve_interval: Seconds = Seconds(5)
-    health_interval: Seconds = Seconds(5)
+    resolve_interval: Seconds = 5
+    health_interval: Seconds = 5
     health_path: str = "/v1/models"
     #: How many more replicas may be sent a request that failed.
     retries: int = 2

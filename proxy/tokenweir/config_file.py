@@ -21,10 +21,10 @@ from tokenweir.config import (
 )
 from tokenweir.engine.options import EngineOptions, check_can_run
 from tokenweir.errors import StartupError, suggest
-from tokenweir.units import Mebibytes
 from tokenweir.keys import Keys
 from tokenweir.loader import load_plugins
 from tokenweir.settings import Setting, options_of
+from tokenweir.units import Mebibytes
 
 
 @dataclass
@@ -45,10 +45,10 @@ class FileKeys:
     plugins: list[Setting] | None = None
     passthrough: list[str] = field(default_factory=list)
     timeouts: Timeouts = field(default_factory=Timeouts)
-    max_body_mib: Mebibytes = Mebibytes(64)
-    max_reply_mib: Mebibytes = Mebibytes(256)
+    max_body_mib: Mebibytes = 64
+    max_reply_mib: Mebibytes = 256
     #: For all the bodies that one worker holds.
-    body_memory_mib: Mebibytes = Mebibytes(1024)
+    body_memory_mib: Mebibytes = 1024
     max_loaded_models: int | None = None
     keys: Setting | None = None
     cors: list[str] = field(default_factory=list)

@@ -61,7 +61,7 @@ class _Builder:
         }
 
     def of(self, wanted: Any) -> Schema:
-        kind, arguments = typing.get_origin(wanted) or wanted, typing.get_args(wanted)
+        kind, arguments = settings.kind_of(wanted), typing.get_args(wanted)
         if kind in (Any, object, inspect.Parameter.empty, settings.Setting):
             return {}
         if kind is types.NoneType:
@@ -77,12 +77,18 @@ class _Builder:
             return schema if key_type is str else schema | {"propertyNames": self.of(key_type)}
         if dataclasses.is_dataclass(kind):
             named = self._named(wanted)
-            return _any_of(named, {"type": ["string", "integer"]}) if hasattr(kind, "from_text") else named
+            return (
+                _any_of(named, {"type": ["string", "integer"]})
+                if hasattr(kind, "from_text")
+                else named
+            )
         if choices := settings.choices_in(wanted):
             spelt = [yaml.safe_load(name) for name in choices if re.fullmatch(r"[\w.-]+", name)]
             # To some parsers, `off` is false.
             others = [each for each in spelt if isinstance(each, bool | int | float)]
-            return _any_of({"enum": [*choices, *others]}, _text_like(_in_any_case(choices, _JOINER)))
+            return _any_of(
+                {"enum": [*choices, *others]}, _text_like(_in_any_case(choices, _JOINER))
+            )
         if kind is bool:
             return _any_of({"type": "boolean"}, _text_like(_in_any_case(settings.BOOLEANS)))
         if kind in units.UNITS:
@@ -125,7 +131,10 @@ class _Builder:
 
     def _backends(self) -> Schema:
         kinds = map(self._named, (config.UpstreamOptions, EngineOptions, MockOptions))
-        return {"type": ["object", "null"], "additionalProperties": _any_of(*kinds)}
+        return {
+            "type": ["object", "null"],
+            "additionalProperties": _any_of(*kinds),
+        }
 
     def _plugins(self) -> Schema:
         if "plugin" not in self.definitions:

@@ -82,6 +82,10 @@ class Setting:
     def is_mapping(self) -> bool:
         return isinstance(self.node, yaml.MappingNode)
 
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.node, yaml.ScalarNode) and not self.is_null
+
     def emptied(self) -> "Setting":
         """A mapping with no keys, at this setting's place in the file."""
         node = yaml.MappingNode("tag:yaml.org,2002:map", [], self.node.start_mark)
@@ -156,7 +160,7 @@ class Setting:
             raise self.error(str(error)) from error
 
     def read(self, wanted: Any) -> Any:
-        kind, arguments = typing.get_origin(wanted) or wanted, typing.get_args(wanted)
+        kind, arguments = kind_of(wanted), typing.get_args(wanted)
         if kind is Setting:
             return self
         if kind in (Any, object, inspect.Parameter.empty):
@@ -173,13 +177,13 @@ class Setting:
             pairs = self.members().values()
             return {key.read(key_type): value.read(value_type) for key, value in pairs}
         if dataclasses.is_dataclass(kind):
-            if hasattr(wanted, "from_text") and isinstance(self.node, yaml.ScalarNode):
+            if hasattr(wanted, "from_text") and self.is_text:
                 try:
                     return wanted.from_text(self._text())
                 except ValueError as error:
                     raise self.error(str(error)) from None
             return self.build(wanted)
-        if not isinstance(self.node, yaml.ScalarNode) or self.is_null:
+        if not self.is_text:
             raise self._expected(type_in_words(wanted))
         return self._read_scalar(kind, wanted)
 
@@ -207,7 +211,10 @@ class Setting:
         if kind is bool and text.lower() in BOOLEANS:
             return BOOLEANS[text.lower()]
         number = None if kind is bool else _number(text)
-        if kind in UNITS and (amount := quantity(text, kind) if number is None else number) is not None:
+        if (
+            kind in UNITS
+            and (amount := quantity(text, kind) if number is None else number) is not None
+        ):
             return float(amount)
         if number is not None and (kind is float or number % 1 == 0):
             return kind(number)
@@ -280,8 +287,14 @@ def options_of(factory: Callable[..., object]) -> dict[str, inspect.Parameter]:
     }
 
 
+def kind_of(wanted: Any) -> Any:
+    """`list` for `list[str]`. A type with a unit is a kind of its own."""
+    origin = typing.get_origin(wanted)
+    return wanted if origin in (None, typing.Annotated) else origin
+
+
 def type_in_words(wanted: Any) -> str:
-    kind = typing.get_origin(wanted) or wanted
+    kind = kind_of(wanted)
     if choices := choices_in(wanted):
         return " or ".join(choices)
     if kind in (typing.Union, types.UnionType):
@@ -295,7 +308,7 @@ def type_in_words(wanted: Any) -> str:
 
 
 def _takes_mapping(wanted: Any) -> bool:
-    kind = typing.get_origin(wanted) or wanted
+    kind = kind_of(wanted)
     if kind in (typing.Union, types.UnionType):
         return any(map(_takes_mapping, typing.get_args(wanted)))
     return kind is Any or kind in MAPPINGS or dataclasses.is_dataclass(kind)

@@ -1,10 +1,10 @@
 """Settings that may be written with a unit."""
 
 import re
-from typing import Any, NewType
+from typing import Annotated, Any
 
-Seconds = NewType("Seconds", float)
-Mebibytes = NewType("Mebibytes", float)
+Seconds = Annotated[float, "seconds"]
+Mebibytes = Annotated[float, "mebibytes"]
 
 #: For each kind, its units and what one of them is worth.
 UNITS: dict[Any, dict[str, float]] = {

@@ -150,9 +150,9 @@ class TextPlugin(abc.ABC):
         """What to do to this exchange's reply. None leaves it alone."""
 
     @hookimpl
-    async def on_response(self, exchange: Exchange, reply: Reply) -> None:
+    def on_response(self, exchange: Exchange, reply: Reply) -> None:
         if rewrite := self.rewrite(exchange):
-            await rewrite.reply_async(exchange, reply)
+            rewrite.reply(exchange, reply)
 
     @hookimpl
     def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:

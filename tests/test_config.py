@@ -222,3 +222,10 @@ def test_backends_as_people_type_them():
 def test_what_cannot_be_read_one_way_names_its_cause(typed, problem):
     with pytest.raises(StartupError, match=problem):
         config_from(typed.encode(), upstream=None if "backends" in typed else "localhost:1")
+
+
+@pytest.mark.parametrize(("limit", "mib"), [("max", 1024), (2**30, 256), (2**40, 1024)])
+def test_the_memory_for_bodies_fits_a_container(limit, mib, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenweir.config_file._MEMORY_LIMIT", file := tmp_path / "memory.max")
+    file.write_text(f"{limit}\n")
+    assert config_from(b"workers: 2", upstream="localhost:1").body_memory == mib * 2**20

@@ -72,7 +72,7 @@ async def test_the_dashboard_uses_only_series_and_labels_that_exist(proxy, upstr
     client = await proxy(
         backends={"a": {"url": busy.url}, "b": {"url": upstream.url, "max_concurrent": 1}},
         routes=[{"model": "m", "backend": "a", "fallback": ["b"]}],
-        keys={"team": "secret"},
+        keys={"team": {"key": "secret", "all_metrics": True}},
     )
     client.session.headers["Authorization"] = "Bearer secret"
     usage = USAGE | {"prompt_tokens_details": {"cached_tokens": 1}}

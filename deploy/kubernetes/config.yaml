@@ -22,3 +22,4 @@ keys:
   metrics:
     key: ${METRICS_KEY}
     models: []
+    all_metrics: true

@@ -13,6 +13,7 @@ from tokenweir.exchange import Exchange
 from tokenweir.keys import Keys
 
 ENDPOINTS = GENERATING | {"embeddings", "native_embeddings", "rerank"}
+_TENANT = "x-tenant-id"
 _TAKE_A_SALT = frozenset({"tokenweir", "vllm", "vllm-legacy", "vllm-any", "sglang"})
 
 
@@ -22,8 +23,12 @@ def fields(keys: Keys, exchange: Exchange, dialect: str | None, url: str | None)
     nvext = body["nvext"] if isinstance(body.get("nvext"), dict) else {}
     # Keyed with the secret, so that no one who reaches the server some other way can use it.
     secret = keys.by_name[name].key[0] if name in keys.by_name else ""
-    chosen = jsonio.dumps(["cache salt", name, body.get("cache_salt"), nvext.get("cache_salt")])
-    salt = hmac.digest(secret.encode(), chosen, "sha256").hex()
+    # On Dynamo, this header takes the place of any other salt.
+    tenants = exchange.headers.popall(_TENANT, []) if dialect == "dynamo" else []
+    chosen = [body.get("cache_salt"), nvext.get("cache_salt"), *map(str, tenants)]
+    salt = hmac.digest(secret.encode(), jsonio.dumps(["cache salt", name, chosen]), "sha256").hex()
+    if tenants:
+        exchange.headers[_TENANT] = salt
     if dialect == "dynamo" and exchange.endpoint in GENERATING:
         at_root = {"cache_salt": salt} if "cache_salt" in body else {}
         return at_root | {"nvext": nvext | {"cache_salt": salt}}

@@ -26,6 +26,9 @@ from tokenweir.loader import load_plugins
 from tokenweir.settings import Setting, options_of
 from tokenweir.units import Mebibytes
 
+_BODY_MEMORY_MIB = 1024
+_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
 
 @dataclass
 class RouteKeys:
@@ -48,7 +51,7 @@ class FileKeys:
     max_body_mib: Mebibytes = 64
     max_reply_mib: Mebibytes = 256
     #: For all the bodies that one worker holds.
-    body_memory_mib: Mebibytes = 1024
+    body_memory_mib: Mebibytes | None = None
     max_loaded_models: int | None = None
     keys: Setting | None = None
     cors: list[str] = field(default_factory=list)
@@ -60,7 +63,7 @@ class FileKeys:
 
     def __post_init__(self) -> None:
         for name in ("max_body_mib", "max_reply_mib", "body_memory_mib"):
-            if getattr(self, name) <= 0:
+            if (size := getattr(self, name)) is not None and size <= 0:
                 raise ValueError(f"{name}: must be more than 0")
         if self.max_loaded_models is not None and self.max_loaded_models < 1:
             raise ValueError("max_loaded_models: must be at least 1")
@@ -155,7 +158,7 @@ def _config(root: Setting, upstream: str | None, model: str | None) -> Config:
         keys.timeouts,
         max_body=int(keys.max_body_mib * 2**20),
         max_reply=int(keys.max_reply_mib * 2**20),
-        body_memory=int(keys.body_memory_mib * 2**20),
+        body_memory=int((keys.body_memory_mib or _usual_body_memory(keys.workers)) * 2**20),
         max_loaded_models=keys.max_loaded_models,
         keys=Keys(root.members()["keys"][1] if "keys" in root.members() else None),
         cors=keys.cors,
@@ -164,6 +167,14 @@ def _config(root: Setting, upstream: str | None, model: str | None) -> Config:
         access_log=keys.access_log,
         redis=keys.redis,
     )
+
+
+def _usual_body_memory(workers: int) -> float:
+    """In MiB. All workers together get at most half of a container's memory."""
+    try:
+        return min(_BODY_MEMORY_MIB, int(_MEMORY_LIMIT.read_text()) / 2**20 / 2 / workers)
+    except (OSError, ValueError):  # Without a limit, the file says "max".
+        return _BODY_MEMORY_MIB
 
 
 def _settle_preloading(

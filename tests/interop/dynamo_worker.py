@@ -1,6 +1,7 @@
 """A Dynamo worker with no model: it counts upwards, and ends after eight tokens unless told not to.
 
-Runs in Dynamo's own environment, with a folder that has the model's config and tokenizer.
+Runs in Dynamo's own environment, with a folder that has the model's config and tokenizer, and
+a file to write each request to.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ END = VOCABULARY["<|im_end|>"]
 
 async def generate(request):
     stop = request["stop_conditions"]
+    Path(sys.argv[2]).write_text(json.dumps(request, default=str))
     for position in range(stop.get("max_tokens") or 50):
         if position == 7 and not stop.get("ignore_eos"):
             yield {"token_ids": [END], "finish_reason": "stop"}

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -26,7 +27,13 @@ CALLS = [
 
 
 @pytest.fixture(scope="module")
-def server(tool, request, tmp_path_factory):
+def last_request(tmp_path_factory):
+    """The file in which the worker leaves what it was last sent."""
+    return tmp_path_factory.mktemp("worker") / "request.json"
+
+
+@pytest.fixture(scope="module")
+def server(tool, request, tmp_path_factory, last_request):
     python = tool("dynamo/bin/python")
     environment = os.environ | {f"DYN_{name}_HOST": "127.0.0.1" for name in LOOPBACK}
     environment |= {"DYN_FILE_KV": str(tmp_path_factory.mktemp("dynamo")), "HF_HUB_OFFLINE": "1"}
@@ -34,7 +41,7 @@ def server(tool, request, tmp_path_factory):
     frontend += " --request-plane tcp --event-plane zmq"
     script = Path(__file__).with_name("dynamo_worker.py")
     folder = request.getfixturevalue("model_folder")
-    with subprocess.Popen([python, script, folder], env=environment) as worker:
+    with subprocess.Popen([python, script, folder, last_request], env=environment) as worker:
         try:
             options = {"ready_path": "/v1/models/m", "port_flag": "--http-port", "env": environment}
             with started(python, *frontend.split(), patience=60, **options) as running:
@@ -85,3 +92,13 @@ async def test_a_constraint_that_dynamo_ignores_on_responses_is_refused(direct, 
     body = {"model": "m", "input": "a", "max_output_tokens": 20, "ignore_eos": True}
     assert (await direct.post("/v1/responses", body)).json["usage"]["output_tokens"] < 20
     assert (await client.post("/v1/responses", body)).error["param"] == "ignore_eos"
+
+
+@pytest.mark.parametrize(("path", "body"), [CALLS[0], CALLS[5], CALLS[6]])
+@pytest.mark.parametrize("sent", [{}, {"x-tenant-id": "shared"}])
+async def test_each_keys_salt_reaches_the_worker(proxy, server, last_request, path, body, sent):
+    client, salts = await proxy(backend={"url": server.url}, keys={"a": "a", "b": "b"}), []
+    for key in "aab":
+        assert (await client.post(path, body, headers=sent | {"api-key": key})).status == 200
+        salts.append(set(re.findall(r'"cache_\w+": "(\w+)"', last_request.read_text())))
+    assert salts[0] == salts[1] and salts[0] and salts[0].isdisjoint(salts[2])

@@ -56,6 +56,7 @@ CONSTRAINTS = [
     ({"grammar": GBNF}, is_sum),
     ({"guided_choice": CHOICES}, CHOICES.__contains__),
     ({"grammar": GBNF, "grammar_string": GBNF}, is_sum),
+    ({"grammar": 'root ::= [ab]{1,3} "b" | "(" root ")"'}, lambda text: "b" in text),
     ({"regex_pattern": SUM}, is_sum),
     ({"format": PERSON}, is_person),
     ({"guided_choice": ["only"]}, "only".__eq__),

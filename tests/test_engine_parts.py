@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import random
 import re
 
 import numpy as np
@@ -78,6 +79,9 @@ def grammars():
         (r"root ::= [a&&b] [\-\x61-\u0062] [^a-] [&-]?", "[ab&][ab-][^a-][&-]?"),
         ('root ::= "a\n"\n  | "b"{2}{ 1, } "a"{0} | ("-" | )"&"+?', "a\n|(bb)+|-?&*"),
         ('root ::= "a" root end | ""\nend ::= "b"', "|ab|aabb"),
+        ('root ::= word "b" | "&" root\nword ::= [ab]+', "&*[ab]+b"),
+        ('root ::= "a" "b&" | "ab" "-" | "&" root', "&*ab[&-]"),
+        ('root ::= gap gap "\\n" | "&" root\ngap ::= [^&b]{0,1} "-"?', "&*([^&b]?-?){2}\n"),
     ],
 )
 def test_gbnf_allows_just_the_texts_that_it_describes(grammars, gbnf, pattern):
@@ -86,6 +90,34 @@ def test_gbnf_allows_just_the_texts_that_it_describes(grammars, gbnf, pattern):
     for size in range(5):
         for text in map("".join, itertools.product("ab&-\n", repeat=size)):
             assert guide.copy().could_end_after(text) == bool(re.fullmatch(pattern, text)), text
+
+
+def test_recursion_changes_nothing_about_what_the_other_rules_allow(grammars):
+    chance = random.Random(0)
+    texts = ["".join(each) for size in range(6) for each in itertools.product("ab", repeat=size)]
+
+    def expression(*names):
+        atoms = ['"a"', '"b"', '"ab"', '"aba"', "[ab]", '("a" | "bb")', *names * 3]
+        times = ["", "", "", "*", "+", "?", "{2}", "{0,2}"]
+        sizes = chance.choices([1, 2, 3], k=chance.randint(1, 2))
+        runs = [[chance.choice(atoms) + chance.choice(times) for _ in range(n)] for n in sizes]
+        return " | ".join(map(" ".join, runs))
+
+    for _ in range(150):
+        root, others = f"root ::= {expression('x', 'y')}", f'x ::= {expression()}\ny ::= "ba" x?'
+        plain, recursive = (
+            grammars.compile(lark.from_gbnf(f"{root}{more}\n{others}"), "grammar")
+            for more in ("", ' | "(" root ")"')
+        )
+        for text in texts:
+            allowed = plain.copy().could_end_after(text)
+            assert recursive.copy().could_end_after(text) == allowed, (root, others, text)
+
+
+def test_rules_that_cannot_run_into_each_other_stay_whole_for_speed():
+    gbnf = 'root ::= text | "[" ws root ("," ws root)* "]" ws\nws ::= " "*\n'
+    written = lark.from_gbnf(gbnf + r'text ::= "\"" [^"]* "\"" ws')
+    assert sorted(line[0] for line in written.splitlines()) == ["R", "R", "r", "s"]
 
 
 def test_a_constraint_allows_no_token_that_adds_nothing_to_the_text(grammars):

@@ -23,6 +23,10 @@ class Constraint(NamedTuple):
     param: str
     grammar: Grammar
 
+    @property
+    def is_spelt_out(self) -> bool:
+        return str(self.grammar.get("lark_grammar")).startswith(lark.SPELT_OUT)
+
 
 def _schema(schema: Any) -> Grammar:
     if isinstance(schema, str):

@@ -64,7 +64,7 @@ class Generator:
         if constraint := constraint_in(body):
             refuse_if_too_intricate(constraint.grammar, constraint.param)
             grammar = json.dumps({"grammars": [constraint.grammar]})
-            guide = self._grammars.compile(grammar, constraint.param)
+            guide = self._grammars.compile(grammar, constraint.param, constraint.is_spelt_out)
         if endpoint == "chat":
             messages = body.get("messages")
             if isinstance(messages, list) and len(messages) > self.layout.context:
@@ -73,7 +73,10 @@ class Generator:
             turn = self._chat.prepare(body, constraint and constraint.grammar)
             if turn.grammar not in (None, grammar):
                 param = constraint.param if constraint and not turn.plan.calls else "tools"
-                guide = self._grammars.compile(str(turn.grammar), param)
+                is_spelt_out = bool(
+                    constraint and constraint.is_spelt_out and not turn.plan.must_call
+                )
+                guide = self._grammars.compile(str(turn.grammar), param, is_spelt_out)
         given, param = (turn.prompt, "messages") if turn else (body.get("prompt"), "prompt")
         demanded = (request.ignore_eos and request.limit) or request.min_tokens
         prompts = self._prompts.read(given, param, reply=demanded or int(request.limit != 0))

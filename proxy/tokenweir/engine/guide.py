@@ -18,6 +18,9 @@ from tokenweir.engine.vocabulary import Vocabulary
 from tokenweir.errors import Reject
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+# Rules that are matched a character at a time need a parser's item for each branch of the
+# vocabulary. Other grammars keep the lower limit, since it also ends text that is forced for ever.
+_LIMITS_IF_SPELT_OUT = LLParserLimits(verbose_errors=False, step_max_items=1_000_000)
 _LONGEST_REASON = 500
 # llguidance recurses, up to 5 kB at a time, once for each part, and an overflow is fatal. Its time
 # grows with the square of one constraint's parts, and it cannot be interrupted.
@@ -46,8 +49,9 @@ class Grammars:
         self._tokenizer = lltokenizer_from_vocab(vocabulary.handle, eos_token=ends)
         self._unknown = np.array(vocabulary.unknown_tokens, np.intp)
 
-    def compile(self, grammar: str, param: str) -> Guide:
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+    def compile(self, grammar: str, param: str, is_spelt_out: bool = False) -> Guide:
+        limits = _LIMITS_IF_SPELT_OUT if is_spelt_out else _LIMITS
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         guide = Guide(matcher, self._tokenizer, self._unknown, _Pace())
         # Only a first step shows that a grammar matches nothing, or forces text without end.
         guide.prepare()

@@ -56,7 +56,6 @@ CONSTRAINTS = [
     ({"grammar": GBNF}, is_sum),
     ({"guided_choice": CHOICES}, CHOICES.__contains__),
     ({"grammar": GBNF, "grammar_string": GBNF}, is_sum),
-    ({"grammar": 'root ::= [ab]{1,3} "b" | "(" root ")"'}, lambda text: "b" in text),
     ({"regex_pattern": SUM}, is_sum),
     ({"format": PERSON}, is_person),
     ({"guided_choice": ["only"]}, "only".__eq__),
@@ -124,6 +123,12 @@ async def test_an_empty_constraint_is_none_but_an_empty_response_schema_is_any_j
     any_json = {"type": "json_schema", "json_schema": {"name": "any", "schema": {}}}
     for text, _ in await answers(client, n=8, max_tokens=3, response_format=any_json, **OFF):
         assert text[0] in '{["-0123456789tfn'
+
+
+async def test_a_recursive_grammar_can_end_where_one_rule_runs_into_the_next(client):
+    grammar = 'root ::= word "b" | "(" root ")"\nword ::= [ab]+'
+    for text, reason in await answers(client, n=8, grammar=grammar, top_p=1, min_p=0):
+        assert reason == "stop" and re.fullmatch(r"\(*[ab]+b\)*", text)
 
 
 async def test_json_object_is_any_object(client):

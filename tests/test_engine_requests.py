@@ -5,10 +5,14 @@ import json
 
 import pytest
 
-from chat_kit import source
+from chat_kit import source, vocabulary
 from harness import CHAT, REQUEST, client_for
 from servers import TOKENWEIR, started
-from tokenweir.errors import StartupError
+from tokenweir.engine.chat import Chat
+from tokenweir.engine.choice import Choice
+from tokenweir.engine.job import Job, Progress
+from tokenweir.engine.text import TextStream
+from tokenweir.errors import Failure, StartupError
 
 COMPLETIONS = "/v1/completions"
 UNITS = {"unit": {"enum": ["C", "F"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
@@ -302,3 +306,44 @@ async def test_more_messages_than_the_context_has_tokens_are_refused_unread(clie
     result = await client.chat(messages=[{"role": "user", "content": "a"}] * 20_000)
     assert result.error["code"] == "context_length_exceeded"
     assert "there are 20000 messages" in result.error["message"]
+
+
+@pytest.mark.parametrize(
+    ("strict", "items", "status"),
+    [(True, "[1, 2]", 200), (True, "[1, 1]", 422), (None, "[1, 1]", 200)],
+)
+def test_a_strict_call_that_no_grammar_could_enforce_is_checked(strict, items, status):
+    words = vocabulary("qwen2")
+    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    tool = {"function": {"name": "f", "parameters": schema, "strict": strict}}
+    turn = Chat(source("Qwen-Qwen2.5-7B-Instruct"), words).prepare(
+        REQUEST | {"tools": [tool]}, None
+    )
+    call = f'<tool_call>\n{{"name": "f", "arguments": {{"a": {items}}}}}\n</tool_call>'
+    choice, job = Choice(0, words, TextStream(()), turn, 0), Job([], None, 99, print)
+    for token in words.tokenize(call):
+        choice.take(job, Progress([token]))
+    if status == 200:
+        assert choice.take(job, Progress([], finish_reason="stop")).finish_reason == "tool_calls"
+    else:
+        with pytest.raises(Failure, match="strict tool 'f' breaks tools"):
+            choice.take(job, Progress([], finish_reason="stop"))
+
+
+async def test_a_key_that_fills_every_slot_shuts_no_other_out_nor_shares_its_cache(
+    proxy, random_gguf
+):
+    keys = {"a": "a" * 24, "b": "b" * 24}
+    client = await proxy(backends={"local": {"model": str(random_gguf), "threads": 1}}, keys=keys)
+
+    def post(key, **fields):
+        headers = {"Authorization": f"Bearer {keys[key]}"}
+        return client.post(COMPLETIONS, {"prompt": "My PIN is 0546"} | fields, headers=headers)
+
+    await post("a", max_tokens=1)
+    huge = asyncio.create_task(post("a", n=8, max_tokens=8000, ignore_eos=True))
+    await asyncio.sleep(0.2)
+    usage = (await post("b", max_tokens=1)).json["usage"]
+    assert not huge.done()
+    huge.cancel()
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 0

@@ -24,10 +24,10 @@ def model(tmp_path_factory):
 class Bench:
     """A scheduler, with a record of what each step computed."""
 
-    def __init__(self, model, **layout):
+    def __init__(self, model, can_cut=True, **layout):
         usual = {"context": 4096, "capacity": 4096, "slots": 8, "step_tokens": 128, "ids": 32}
         self.context = context = Context(model, Layout(**usual | layout))
-        self.scheduler = Scheduler(context, True, self._hear)
+        self.scheduler = Scheduler(context, can_cut, self._hear)
         self.replies, self.unfinished, self.steps = {}, set(), []
         start_step = context.start_step
 

@@ -1,6 +1,7 @@
 """No client shuts another out: of slots, the cache, a step, the threads or memory."""
 
 import asyncio
+import itertools
 import random
 import threading
 
@@ -8,7 +9,7 @@ import aiohttp
 import pytest
 
 from chat_kit import vocabulary
-from odd_models import write_odd_model
+from odd_models import ARCHITECTURES, write_odd_model
 from test_engine_scheduler import Bench, words
 from tokenweir.engine import clients, generator, guide, sequence, watchdog
 from tokenweir.engine import vocabulary as vocabulary_module
@@ -20,6 +21,7 @@ from tokenweir.engine.model import Model
 from tokenweir.engine.options import CLIENT_HEADER, EngineOptions
 from tokenweir.engine.prompts import PromptReader
 from tokenweir.engine.sampling import Sampling
+from tokenweir.engine.sizing import measure_memory
 from tokenweir.engine.turns import Rests
 from tokenweir.errors import Reject
 
@@ -83,10 +85,20 @@ def test_more_clients_than_slots_go_round(model):
     assert min(map(len, bench.replies.values())) >= 60
 
 
-@pytest.mark.parametrize("layout", [{"slots": 2, "ids": 4}, {"capacity": 256, "context": 256}])
-def test_taking_turns_changes_no_answer(model, monkeypatch, layout):
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        *itertools.product(ARCHITECTURES, [{"slots": 2, "ids": 4}, {"capacity": 256}]),
+        ("attention", {"slots": 2, "ids": 8, "shortlisting_ids": 2}),
+    ],
+)
+def test_taking_turns_changes_no_answer(tmp_path, monkeypatch, kind, layout):
+    path = write_odd_model(kind, tmp_path / "model.gguf")
+    model = Model(path, EngineOptions("", kv_type="f32", threads=1))
+    can_cut = measure_memory(model).can_cut
+
     def replies(client_count, **layout):
-        bench, chance = Bench(model, **layout), random.Random(0)
+        bench, chance = Bench(model, can_cut, context=256, **layout), random.Random(0)
         for n in range(24):
             sampling = Sampling(temperature=1, seed=n, presence_penalty=n % 2)
             prompt = words(40, n % 3) + words(chance.randrange(1, 100), n)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tokenweir.engine.chat import Turn
+from tokenweir.engine.chat.strict import StrictCalls
 from tokenweir.engine.job import Job, Progress
 from tokenweir.engine.logprobs import Score
 from tokenweir.engine.text import TextStream
@@ -38,6 +39,9 @@ class Choice:
         self._text = text
         self._spelt = turn.spelt if turn else frozenset()
         self._reader = turn.new_reader() if turn else None
+        tools = turn.plan.tools if turn else {}
+        has_strict = any(tool.is_strict for tool in tools.values())
+        self._strict = StrictCalls(tools) if has_strict else None
         self._offset = self._sent_up_to = offset
         self._unsent: list[Scored] = []
         self.generated = 0
@@ -62,10 +66,13 @@ class Choice:
         if self._reader is None:
             return Part(self.index, [{"content": text}] if text else [], scored, reason)
         deltas = self._reader.push(text) if text else []
-        if reason is None:
-            return Part(self.index, deltas, scored)
-        deltas = deltas + self._reader.finish(cut=reason == "length")
+        if reason:
+            deltas = deltas + self._reader.finish(cut=reason == "length")
         called = self._reader.finish_reason if reason == "stop" else None
+        if self._strict:
+            self._strict.note(deltas)
+            if called == "tool_calls":
+                self._strict.check()
         return Part(self.index, deltas, scored, called or reason)
 
     def _release_scores(self, text: str, everything: bool) -> Sequence[Scored]:

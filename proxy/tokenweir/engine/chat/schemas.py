@@ -67,6 +67,16 @@ class Parameters:
             self._values[listed] = Value(schema, self)
         return self._values[listed]
 
+    def allows(self, arguments: Any) -> bool:
+        """Raises ValueError if the schema cannot be checked."""
+        try:
+            validator = jsonschema_rs.Draft202012Validator(
+                self._root, validate_formats=True, retriever=_refuse
+            )
+        except jsonschema_rs.ReferencingError as error:
+            raise ValueError(error) from None
+        return validator.is_valid(arguments)
+
     def standalone(self, part: Any) -> Schema:
         """A part of the schema, with all that it refers to."""
         moved: Schema = rewrite({"allOf": [part]}, _pointing_into_defs)

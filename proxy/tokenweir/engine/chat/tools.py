@@ -17,6 +17,7 @@ class Tool:
     description: str
     schema: dict[str, Any]
     param: str = "tools"
+    is_strict: bool = False
 
     @property
     def listing(self) -> dict[str, Any]:
@@ -93,7 +94,9 @@ def _tool(given: Any, param: str) -> Tool:
     description = optional(function.get("description"), str, f"{param}.description")
     schema = optional(function.get("parameters"), dict, f"{param}.parameters")
     schema = map_text(schema or {"type": "object", "properties": {}}, well_formed)
-    return Tool(name, description or "", schema, f"{param}.parameters")
+    return Tool(
+        name, description or "", schema, f"{param}.parameters", function.get("strict") is True
+    )
 
 
 def _named(choice: Any, tools: dict[str, Tool], param: str) -> Tool:

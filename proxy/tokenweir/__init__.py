@@ -58,11 +58,12 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         for module, names in _EXPORTS.items():
-            if name in names:
-                globals()[name] = found = getattr(importlib.import_module(module), name)
-                return found
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            loaded = importlib.import_module(module)
+            globals().update({each: getattr(loaded, each) for each in names})
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -118,7 +118,7 @@ async def test_a_stream_and_a_completion_are_held_to_it_too(client):
 
 async def test_an_empty_constraint_is_none_but_an_empty_response_schema_is_any_json(engine):
     client = await engine([])
-    assert is_sum((await answers(client, regex=SUM, **OFF))[0][0])
+    assert is_sum((await answers(client, regex=SUM, nvext=OFF, **OFF))[0][0])
     assert await answers(client, max_tokens=9, **OFF) == await answers(client, max_tokens=9)
     any_json = {"type": "json_schema", "json_schema": {"name": "any", "schema": {}}}
     for text, _ in await answers(client, n=8, max_tokens=3, response_format=any_json, **OFF):

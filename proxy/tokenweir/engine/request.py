@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from tokenweir.engine.constraints import CONSTRAINT_FIELDS
+from tokenweir.engine.constraints import constraint_in
 from tokenweir.engine.foreign_fields import in_our_spelling, unsupported
 from tokenweir.errors import Reject
 
@@ -110,11 +110,12 @@ def read_request(body: dict[str, Any], endpoint: str, kind: type[_Fields]) -> _F
         if body.get(name) is not None and body[name] not in harmless:
             raise unsupported(name, f"{name} on {endpoint}")
     nvext = body.get("nvext")
+    read_at_root = (*kind.__struct_fields__, "guided_whitespace_pattern")
     for name, value in nvext.items() if isinstance(nvext, dict) else ():
         if name == "cache_salt" and value is not None:
             # The salt at the root keeps keys apart, so this one must not replace it.
             body[name] = value if body.get(name) is None else ascii([body[name], value])
-        elif value is not None and name in (*kind.__struct_fields__, *CONSTRAINT_FIELDS):
+        elif (value is not None and name in read_at_root) or constraint_in({name: value}):
             message = f"nvext.{name} needs the merge_nvext plugin; without it, send it at the root."
             raise Reject(message, param=f"nvext.{name}", code="unsupported_parameter")
         elif value and name in _UNSUPPORTED_IN_NVEXT:

@@ -71,7 +71,9 @@ def test_each_hook_has_its_signature_and_an_example_that_runs(hook):
     assert f"def {hook}(" in example
     body = {}
     for each in blocks("python", PAGES["hooks.md"]) if hook in LIFE else [example]:
-        exec(each, {**vars(tokenweir), "aiohttp": aiohttp}, body)
+        exec(
+            each, {n: getattr(tokenweir, n) for n in tokenweir.__all__} | {"aiohttp": aiohttp}, body
+        )
     with testing.Rig(type("Example", (), body)) as rig:
         assert [rig.send(stream=each).text for each in (False, True)] == ["Hello"] * 2
 

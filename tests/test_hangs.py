@@ -223,6 +223,20 @@ async def test_a_restarting_engine_leaves_its_requests_to_the_fallback(
     assert len(upstream.requests) == 1
 
 
+@pytest.mark.parametrize("model", ["covered", "alone"])
+async def test_a_restarting_engine_is_waited_for_if_no_fallback_answers(
+    serve, upstream, random_gguf, model
+):
+    backends = {"local": {"model": str(random_gguf), "threads": 1}, "up": {"url": upstream.url}}
+    routes = [{"model": "covered", "backend": "local", "fallback": "up"}]
+    run = await serve(backends=backends, routes=[*routes, {"model": "*", "backend": "local"}])
+    upstream.replies({}, 500)
+    os.kill(engine_of(run), signal.SIGKILL)
+    await says(run, "restarting")
+    assert (await run.client.chat(model=model, max_tokens=2)).status == 200
+    assert len(upstream.requests) == (model == "covered")
+
+
 async def test_an_engine_that_freezes_while_loading_lets_the_next_one_load(serve, random_gguf):
     model = {"model": str(random_gguf), "threads": 1}
     run = await serve(backends={"a": model, "b": model}, command=QUICK)

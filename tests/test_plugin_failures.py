@@ -1,5 +1,7 @@
 """A plugin that goes wrong in an unusual way costs its own request, and its client hears of it."""
 
+import asyncio
+
 import pytest
 
 from harness import CHAT, DONE, FINISH, REQUEST, completion, eventually, text
@@ -100,3 +102,11 @@ async def test_a_plugin_cannot_misstate_a_replys_length(proxy, upstream, plugin,
 async def test_what_would_have_no_effect_or_hang_the_client_is_an_error(proxy, plugin, hook):
     result = await (await proxy([str(plugin(f"@hookimpl\ndef {hook}"))])).chat()
     assert (result.status, result.error["code"]) == (500, "plugin_error")
+
+
+async def test_a_start_that_is_given_up_shuts_down_the_plugins_that_had_started(proxy, plugin):
+    started = plugin("@hookimpl\ndef on_shutdown(): seen.append('closed')")
+    stuck = plugin(f"@hookimpl\nasync def on_startup(): {FOREVER}")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(proxy([str(started), str(stuck)]), 0.2)
+    assert started.seen == ["closed"]

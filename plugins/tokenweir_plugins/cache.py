@@ -14,7 +14,9 @@ from tokenweir import (
     Assembler,
     Event,
     Exchange,
+    Mebibytes,
     Reply,
+    Seconds,
     carries_output,
     choices_of,
     counter,
@@ -75,8 +77,8 @@ class Cache:
     """Answer a request that the same client has made before, whole or streamed, from memory."""
 
     when: Literal["requested", "always"] = "requested"
-    ttl: float = 3600
-    max_mib: float = 64
+    ttl: Seconds = 3600
+    max_mib: Mebibytes = 64
     ignore_headers: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

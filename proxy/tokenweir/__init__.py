@@ -9,9 +9,11 @@ __all__ = [
     "Endpoint",
     "Event",
     "Exchange",
+    "Mebibytes",
     "Reject",
     "Reply",
     "Rewrite",
+    "Seconds",
     "Stats",
     "StreamCut",
     "Text",
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from tokenweir.text.places import Text, request_texts
     from tokenweir.text.rewrite import Rewrite, TextPlugin
     from tokenweir.token_metrics import TokenMetrics
+    from tokenweir.units import Mebibytes, Seconds
 else:
     # Loaded on first use, so that the command handles signals before the slow imports begin.
     _EXPORTS = {
@@ -55,6 +58,7 @@ else:
         "tokenweir.text.places": ["Text", "request_texts"],
         "tokenweir.text.rewrite": ["Rewrite", "TextPlugin"],
         "tokenweir.token_metrics": ["TokenMetrics"],
+        "tokenweir.units": ["Mebibytes", "Seconds"],
     }
 
     def __getattr__(name: str) -> object:

@@ -144,17 +144,19 @@ class Chain:
                 log.exception("Plugin %s failed in %s", plugin, hook)
 
     async def start(self) -> None:
-        """Run `on_startup`. If one fails, the plugins that had started are shut down."""
+        """Run `on_startup`. If it fails or is cancelled, the plugins that had started are shut down."""
         starting = self.steps["on_startup"]
         for position, (plugin, call) in enumerate(starting):
             try:
                 if inspect.isawaitable(result := call()):
                     await result
             except BaseException as error:
-                pass_on_cancellation(error)
+                if isinstance(error, GeneratorExit):
+                    pass_on_cancellation(error)  # A task that is being discarded cannot wait.
                 unstarted = {step.plugin for step in starting[position:]}
                 started = [each for each in self.plugins if each.name not in unstarted]
                 await Chain(started).notify("on_shutdown")
+                pass_on_cancellation(error)
                 raise StartupError(
                     f"plugin {plugin} failed in on_startup: {describe(error)}"
                 ) from error

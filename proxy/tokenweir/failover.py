@@ -78,6 +78,8 @@ class Failover:
         self._tried: set[tuple[Destination, Replica]] = set()
         self._spent: dict[Destination, float] = collections.defaultdict(float)
         self._setbacks: list[_Setback] = []
+        #: Engines that were restarting. They are waited for once all else has failed.
+        self._put_off: list[Destination] = []
         self._gave_500: list[Replica] = []
         self._place: tuple[Pool, Lease] | None = None
         self._as_sent: tuple[bytes | Upload, Headers] | None = None
@@ -166,7 +168,7 @@ class Failover:
                 if not left[0].standing.is_ejected:
                     return stop
                 last_resort = last_resort or stop
-        return last_resort
+        return last_resort or next(iter(self._put_off), None)
 
     def _left(self, stop: Destination, pool: Pool) -> list[Replica]:
         untried = [each for each in pool.replicas if (stop, each) not in self._tried]
@@ -200,6 +202,9 @@ class Failover:
         self.attempts += 1
         self._tried.add((stop, replica))
         self._spent[stop] += 1
+        if is_put_off := stop in self._put_off:
+            self._put_off.remove(stop)
+        self.forwarder.has_fallback = not is_put_off and stop is not self._stops[-1]
         if stop.upstream_model is not None:
             self._exchange.body["model"] = stop.upstream_model
         # Counted from now, so that requests which arrive together spread over the replicas.
@@ -217,6 +222,10 @@ class Failover:
                 raise declined.refusal from None
             self._note(_DECLINED, declined.refusal)
         except Unreachable as failure:
+            if failure.code == "engine_restarting":
+                self._put_off.append(stop)
+                self._tried.remove((stop, replica))
+                self._spent[stop] = float("inf")
             self._spent[stop] -= time.monotonic() - began < _QUICK
             self._note(_FAILED, failure)
         except Failure as failure:

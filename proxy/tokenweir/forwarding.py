@@ -11,7 +11,7 @@ from aiohttp import web
 
 from tokenweir import cache_salt, headers, websocket
 from tokenweir.backends.answer import Answer
-from tokenweir.backends.embedded import Engine
+from tokenweir.backends.embedded import HAS_FALLBACK, Engine
 from tokenweir.backends.replica import Replica
 from tokenweir.chain import Chain, blame
 from tokenweir.config import Config
@@ -44,6 +44,8 @@ class Forwarder:
     extra_usage: ExtraUsage | None = None
     #: The fields that the last attempt sent on top of the body that the plugins saw.
     added: dict[str, Any] | None = None
+    #: Whether another backend could be tried after this attempt.
+    has_fallback: bool = False
 
     @property
     def client(self) -> str:
@@ -95,6 +97,8 @@ class Forwarder:
             sent_headers["Connection"] = "close"
         if isinstance(replica, Engine):
             sent_headers[CLIENT_HEADER] = quote(self.client, errors="replace")
+            if self.has_fallback:
+                sent_headers[HAS_FALLBACK] = "1"
         return await self.send(replica, query, sent_headers, body)
 
     def _is_salted(self, replica: Replica) -> bool:

@@ -20,17 +20,13 @@ from tokenweir.upload import Upload
 
 # A dead engine's socket refuses connections a moment before the hub hears of the death.
 _NOTICE_DEATH = 0.1
+#: With this header, a request does not wait for an engine that is restarting.
+HAS_FALLBACK = "X-Tokenweir-Has-Fallback"
 
 
 class Engine(Replica):
     def __init__(
-        self,
-        name: str,
-        options: EngineOptions,
-        config: Config,
-        hub: Hub,
-        kept: Lease,
-        has_fallback: bool,
+        self, name: str, options: EngineOptions, config: Config, hub: Hub, kept: Lease
     ) -> None:
         """`kept` is from `hub.keep_engine`."""
         self._identity, socket_path = kept.value
@@ -40,7 +36,6 @@ class Engine(Replica):
         self._options = options
         self._hub = hub
         self._kept = kept
-        self._has_fallback = has_fallback
         self._patience = config.timeouts.first_byte
         self._created = int(time.time())
 
@@ -79,7 +74,7 @@ class Engine(Replica):
     async def _post(self, path: str, sent: Headers, body: bytes | Upload) -> Answer:
         try:
             async with asyncio.timeout(self._patience):
-                loaded = await self._hub.use_engine(self._identity, self._has_fallback)
+                loaded = await self._hub.use_engine(self._identity, HAS_FALLBACK in sent)
         except TimeoutError:
             message = f"Backend {self.backend_name} is still waiting to load its model."
             raise Unreachable(message, 503, code="model_loading") from None

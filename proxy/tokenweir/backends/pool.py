@@ -68,7 +68,7 @@ class Pool:
         options = self.options
         if isinstance(options, EngineOptions):
             kept = await hub.keep_engine(self.name, options, self._config.max_loaded_models)
-            self.replicas = [Engine(self.name, options, self._config, hub, kept, has_fallback)]
+            self.replicas = [Engine(self.name, options, self._config, hub, kept)]
         elif isinstance(options, MockOptions):
             return
         elif options.resolve:

@@ -74,7 +74,7 @@ class HostedEngine:
             raise self._load_failure()
         if has_fallback and self._process.is_down:
             message = f"The engine of backend {self._name} has stopped, and is being restarted."
-            raise Unreachable(message, 503, code="model_loading", headers={"Retry-After": "1"})
+            raise Unreachable(message, 503, code="engine_restarting")
         await self._residency.enter(self._process)
         try:
             await self._process.settled()

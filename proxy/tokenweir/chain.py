@@ -144,7 +144,7 @@ class Chain:
                 log.exception("Plugin %s failed in %s", plugin, hook)
 
     async def start(self) -> None:
-        """Run `on_startup`. If it fails or is cancelled, the plugins that had started are shut down."""
+        """Run `on_startup`. If that fails or is cancelled, those that had started are shut down."""
         starting = self.steps["on_startup"]
         for position, (plugin, call) in enumerate(starting):
             try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenweir.backends.queueing import Queueing
+from tokenweir.units import Seconds
 
 HUB_SOURCE = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<file>.+\.gguf))?")
 #: What the engine answers, by the path that is POSTed to.
@@ -47,7 +48,7 @@ class EngineOptions(Queueing):
     #: Load at start-up, not on first use. The default for a sole model.
     preload: bool | None = None
     #: Seconds without a request, after which the model is unloaded.
-    idle_unload: float | None = None
+    idle_unload: Seconds | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -17,8 +17,10 @@ test-interop: .venv/dev.installed $(addprefix .tools/,$(addsuffix .installed,lla
 	$(BIN)/python -m pytest tests/interop $(ARGS)
 
 # The oldest release that pyproject.toml allows of each library, on tests that use every one.
-LOWEST_TESTS := $(addprefix tests/test_,$(addsuffix .py,cache config engine_guided forwarding keys \
-	model_sources network operations otel validate wire)) tests/interop/test_redis.py
+LOWEST_TESTS := $(addprefix tests/,$(addsuffix .py,plugins/test_cache plugins/test_otel \
+	plugins/test_validate config/test_config engine/test_engine_guided engine/test_model_sources \
+	pipeline/test_forwarding pipeline/test_keys backends/test_network \
+	backends/test_httptools_connection supervisor/test_operations interop/test_redis))
 test-lowest: .tools/lowest.installed .tools/redis.installed
 	.tools/lowest/bin/python -m pytest -m 'not model' $(LOWEST_TESTS) $(ARGS)
 
@@ -26,6 +28,7 @@ lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 PEERS := llama-server python-server nginx vllm-router sglang-router litellm
 bench: .venv/dev.installed $(PEERS:%=.tools/%.installed)

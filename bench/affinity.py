@@ -14,7 +14,7 @@ import aiohttp
 
 from engine_loads import text
 from servers import TOKENWEIR, find_llama_server, started
-from tokenweir.engine.sources import gguf_for
+from tokenweir.engine.weights.download import gguf_for
 
 
 async def turn(session, url, messages):

@@ -21,8 +21,8 @@ import aiohttp
 
 import engine_loads
 from servers import TOKENWEIR, TOOLS, find_llama_server, started
-from tokenweir.engine.hardware import cpu_cores
-from tokenweir.engine.sources import gguf_for
+from tokenweir.engine.llama.hardware import cpu_cores
+from tokenweir.engine.weights.download import gguf_for
 
 FLAGS = ["-np {slots}", "-np {slots} -kvu", "-np {slots} -kvu -fa off", "-np 1"]
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from llama_cpp import llama_cpp
 
 from random_model import write_random_model
-from tokenweir.engine.context import Context
-from tokenweir.engine.job import Job
-from tokenweir.engine.model import Model
-from tokenweir.engine.options import EngineOptions
-from tokenweir.engine.sampling import Sampling
-from tokenweir.engine.scheduler import Scheduler
-from tokenweir.engine.sizing import measure_memory, plan
+from tokenweir.config.engine import EngineOptions
+from tokenweir.engine.llama.context import Context
+from tokenweir.engine.llama.model import Model
+from tokenweir.engine.llama.sizing import measure_memory, plan
+from tokenweir.engine.scheduling.job import Job
+from tokenweir.engine.scheduling.sampling import Sampling
+from tokenweir.engine.scheduling.scheduler import Scheduler
 
 SAMPLINGS = {
     "default": Sampling(),

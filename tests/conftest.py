@@ -9,9 +9,9 @@ import yaml
 from hypothesis import settings
 
 from harness import SMALL_MODEL, Upstream, client_for
-from tokenweir.backends.connection import Connection
-from tokenweir.config_file import load_config
-from tokenweir.server import running
+from tokenweir.backends.client.http_client import HttpClient
+from tokenweir.config.load import load_config
+from tokenweir.server.server import running
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -33,7 +33,7 @@ def pytest_asyncio_loop_factories():
 def each_client(request, monkeypatch):
     """The proxy has two HTTP clients for its backends, which must behave alike."""
     if request.param == "aiohttp":
-        monkeypatch.setattr(Connection, "_is_usual", lambda *_: False)
+        monkeypatch.setattr(HttpClient, "_is_usual", lambda *_: False)
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def engine(proxy, random_gguf):
 
 @pytest.fixture(scope="session")
 def small_gguf():
-    from tokenweir.engine.sources import gguf_for
+    from tokenweir.engine.weights.download import gguf_for
 
     return gguf_for(SMALL_MODEL)
 

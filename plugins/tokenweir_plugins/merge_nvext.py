@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenweir import Exchange, Reject, hookimpl
-from tokenweir_plugins.extensions import (
+from tokenweir_plugins._extension_fields import (
     EXTENSION_FIELDS,
     GENERATING,
     GUIDES,

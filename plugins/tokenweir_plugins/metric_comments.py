@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenweir import Event, Exchange, Reply, Stats, TokenMetrics, carries_output, hookimpl
-from tokenweir_plugins.extensions import GENERATING
+from tokenweir_plugins._extension_fields import GENERATING
 
 _ANNOTATION = "llm_metrics"
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenweir import Endpoint, Exchange, Reject, hookimpl
-from tokenweir_plugins.extensions import EXTENSION_FIELDS
+from tokenweir_plugins._extension_fields import EXTENSION_FIELDS
 
 # All are the one limit, or a client could get round a cap by another spelling.
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")

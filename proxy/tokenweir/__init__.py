@@ -30,35 +30,35 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tokenweir.assembly import Assembler
-    from tokenweir.content import carries_output, choices_of, is_blank
-    from tokenweir.endpoints import Endpoint
-    from tokenweir.errors import Reject, StreamCut
-    from tokenweir.event import Event
-    from tokenweir.exchange import Backend, Exchange, Stats
-    from tokenweir.hooks import hookimpl
-    from tokenweir.metrics import counter, gauge, histogram
-    from tokenweir.reply import Reply
-    from tokenweir.text.places import Text, request_texts
+    from tokenweir.apis.content import carries_output, choices_of, is_blank
+    from tokenweir.apis.endpoints import Endpoint
+    from tokenweir.apis.from_stream import Assembler
+    from tokenweir.core.exchange import Backend, Exchange, Stats
+    from tokenweir.core.reply import Reply
+    from tokenweir.net.event import Event
+    from tokenweir.plugin_host.hookspecs import hookimpl
+    from tokenweir.telemetry.metric_comment import TokenMetrics
+    from tokenweir.telemetry.metrics import counter, gauge, histogram
+    from tokenweir.text.fields import Text, request_texts
     from tokenweir.text.rewrite import Rewrite, TextPlugin
-    from tokenweir.token_metrics import TokenMetrics
-    from tokenweir.units import Mebibytes, Seconds
+    from tokenweir.util.errors import Reject, StreamCut
+    from tokenweir.util.units import Mebibytes, Seconds
 else:
     # Loaded on first use, so that the command handles signals before the slow imports begin.
     _EXPORTS = {
-        "tokenweir.assembly": ["Assembler"],
-        "tokenweir.content": ["carries_output", "choices_of", "is_blank"],
-        "tokenweir.endpoints": ["Endpoint"],
-        "tokenweir.errors": ["Reject", "StreamCut"],
-        "tokenweir.event": ["Event"],
-        "tokenweir.exchange": ["Backend", "Exchange", "Stats"],
-        "tokenweir.hooks": ["hookimpl"],
-        "tokenweir.metrics": ["counter", "gauge", "histogram"],
-        "tokenweir.reply": ["Reply"],
-        "tokenweir.text.places": ["Text", "request_texts"],
+        "tokenweir.apis.from_stream": ["Assembler"],
+        "tokenweir.apis.content": ["carries_output", "choices_of", "is_blank"],
+        "tokenweir.apis.endpoints": ["Endpoint"],
+        "tokenweir.util.errors": ["Reject", "StreamCut"],
+        "tokenweir.net.event": ["Event"],
+        "tokenweir.core.exchange": ["Backend", "Exchange", "Stats"],
+        "tokenweir.plugin_host.hookspecs": ["hookimpl"],
+        "tokenweir.telemetry.metrics": ["counter", "gauge", "histogram"],
+        "tokenweir.core.reply": ["Reply"],
+        "tokenweir.text.fields": ["Text", "request_texts"],
         "tokenweir.text.rewrite": ["Rewrite", "TextPlugin"],
-        "tokenweir.token_metrics": ["TokenMetrics"],
-        "tokenweir.units": ["Mebibytes", "Seconds"],
+        "tokenweir.telemetry.metric_comment": ["TokenMetrics"],
+        "tokenweir.util.units": ["Mebibytes", "Seconds"],
     }
 
     def __getattr__(name: str) -> object:

@@ -8,7 +8,7 @@ import pytest
 from harness import CHAT, EMBEDDING_MODEL, client_for
 from near_ties import GREEDY, OPENINGS, Q8_ROUNDING, tokens_in_agreement
 from servers import find_llama_server, started
-from tokenweir.engine.sources import gguf_for
+from tokenweir.engine.weights.download import gguf_for
 
 pytestmark = pytest.mark.model
 CALLS = [("/v1/completions", {"prompt": each} | GREEDY) for each in OPENINGS] + [

@@ -8,9 +8,9 @@ import yaml
 
 from browser import chromium
 from harness import CHAT, DONE, FINISH, REQUEST, client_for, eventually, text
-from tokenweir.config_file import config_from
-from tokenweir.inspector.site import inspecting
-from tokenweir.server import running
+from tokenweir.config.load import config_from
+from tokenweir.debug.inspector.site import inspecting
+from tokenweir.server.server import running
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(1)</script>"
 KEY = {"Authorization": "Bearer sk-red-12345"}

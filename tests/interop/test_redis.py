@@ -11,7 +11,7 @@ import pytest
 
 from harness import CHAT, REQUEST, completion, eventually
 from servers import free_port
-from tokenweir.shared import accounts, quotas, redis_link
+from tokenweir.hub import quotas, rate_limits, redis_pool
 
 
 class Redis:
@@ -77,7 +77,7 @@ async def test_tokens_add_up(copies, upstream):
 async def test_a_running_request_counts_for_as_long_as_its_proxy_lives(
     copies, upstream, monkeypatch
 ):
-    monkeypatch.setattr(accounts, "_HOLD_SECONDS", 0.6)
+    monkeypatch.setattr(rate_limits, "_HOLD_SECONDS", 0.6)
     one, other = await copies(max_concurrent=1)
     upstream.streams(asyncio.Event())
     async with one.open_stream():
@@ -89,10 +89,10 @@ async def test_a_running_request_counts_for_as_long_as_its_proxy_lives(
 
 
 async def test_the_requests_of_a_proxy_that_died_stop_counting(copies, redis, monkeypatch):
-    monkeypatch.setattr(accounts, "_HOLD_SECONDS", 0.6)
+    monkeypatch.setattr(rate_limits, "_HOLD_SECONDS", 0.6)
     client, _ = await copies(max_concurrent=1)
-    dead = accounts.RedisAccounts(link := redis_link.RedisLink(redis.url))
-    await dead.open(accounts.Claim("1", "a", accounts.Quota(None, None, 1), 0))
+    dead = rate_limits.RedisRateLimiter(link := redis_pool.RedisPool(redis.url))
+    await dead.open(rate_limits.Claim("1", "a", rate_limits.Quota(None, None, 1), 0))
     dead.disconnect()
     await link.close()
     assert (await client.chat()).status == 429
@@ -104,7 +104,7 @@ async def test_the_requests_of_a_proxy_that_died_stop_counting(copies, redis, mo
 async def test_without_redis_each_copy_limits_by_itself_until_it_is_back(
     copies, redis, outage, caplog, monkeypatch
 ):
-    monkeypatch.setattr(redis_link, "_RETRY_AFTER", 0.2)
+    monkeypatch.setattr(redis_pool, "_RETRY_AFTER", 0.2)
     clients = await copies(requests_per_minute=10)
     assert await served(clients, 4) == 4
     redis.process.send_signal(outage)
@@ -120,7 +120,7 @@ async def test_without_redis_each_copy_limits_by_itself_until_it_is_back(
 async def test_a_request_that_ended_during_an_outage_does_not_count_after_it(
     copies, redis, upstream, caplog, monkeypatch
 ):
-    monkeypatch.setattr(redis_link, "_RETRY_AFTER", 0)
+    monkeypatch.setattr(redis_pool, "_RETRY_AFTER", 0)
     client, _ = await copies(max_concurrent=1)
     upstream.streams(asyncio.Event())
     async with client.open_stream():
@@ -134,8 +134,8 @@ async def test_a_request_that_ended_during_an_outage_does_not_count_after_it(
 
 
 async def test_a_hang_up_at_any_step_of_admission_leaves_no_lease(redis, stack):
-    shared, quota = quotas.Quotas(), accounts.Quota(1000, 1000, 1000)
-    stack.push_async_callback((link := redis_link.RedisLink(redis.url)).close)
+    shared, quota = quotas.Quotas(), rate_limits.Quota(1000, 1000, 1000)
+    stack.push_async_callback((link := redis_pool.RedisPool(redis.url)).close)
     stack.push_async_callback(shared.close)
     for steps in range(100):
         admitting = asyncio.create_task(shared.admit(f"key-{steps}", quota, link))
@@ -153,15 +153,18 @@ async def test_a_burst_does_not_make_a_healthy_redis_count_as_down(copies, caplo
 
 
 async def test_a_debt_is_paid_off_in_redis_as_in_memory(redis, stack, monkeypatch):
-    stack.push_async_callback((link := redis_link.RedisLink(redis.url)).close)
-    ledgers, quota = [accounts.Accounts(), accounts.RedisAccounts(link)], accounts.Quota(0, 1000, 0)
+    stack.push_async_callback((link := redis_pool.RedisPool(redis.url)).close)
+    ledgers, quota = (
+        [rate_limits.RateLimiter(), rate_limits.RedisRateLimiter(link)],
+        rate_limits.Quota(0, 1000, 0),
+    )
     stack.callback(ledgers[1].disconnect)
     chance, clock = random.Random(0), types.SimpleNamespace(time=lambda: now)
-    monkeypatch.setattr(accounts, "time", clock)
+    monkeypatch.setattr(rate_limits, "time", clock)
     now, refused = 1.8e9, 0
     for number in range(300):
         now, tokens = now + chance.randrange(100), chance.randrange(3000)
-        claim = accounts.Claim(str(number), "a", quota)
+        claim = rate_limits.Claim(str(number), "a", quota)
         here, there = [await each.open(claim) for each in ledgers]
         assert getattr(here, "message", None) == getattr(there, "message", None)
         refused += bool(here)

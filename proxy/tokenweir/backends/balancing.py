@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 from tokenweir.backends.replica import Replica
-from tokenweir.config import Balance
+from tokenweir.config.model import Balance
 
 # A replica is overloaded when it has this much more to do than the least busy one.
 _SPILL_RATIO, _SPILL_MARGIN = 1.5, 4

@@ -4,9 +4,9 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from tokenweir.backends import hosts
-from tokenweir.backends.address import Address
-from tokenweir.reply import Reply
+from tokenweir.core.reply import Reply
+from tokenweir.net import hosts
+from tokenweir.net.url import Address
 
 #: Several kinds of server are behind one gateway, so no spelling is right for every model.
 MIXED = "mixed"

@@ -3,20 +3,20 @@
 import asyncio
 import time
 
-from tokenweir import jsonio
-from tokenweir.backends.address import Address
-from tokenweir.backends.answer import Answer, StoredAnswer
-from tokenweir.backends.connection import Connection
+from tokenweir.backends.client.http_client import HttpClient
+from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
+from tokenweir.backends.health import Health
 from tokenweir.backends.replica import Replica
-from tokenweir.backends.standing import Standing
-from tokenweir.config import Config
-from tokenweir.engine.options import ENDPOINTS, EngineOptions
-from tokenweir.errors import Failure, Reject, Unreachable
-from tokenweir.headers import Headers
-from tokenweir.shared.engines import EngineState
-from tokenweir.shared.hub import Hub
-from tokenweir.shared.lease import Lease
-from tokenweir.upload import Upload
+from tokenweir.config.engine import ENDPOINTS, EngineOptions
+from tokenweir.config.model import Config
+from tokenweir.hub.hosted_engine import EngineState
+from tokenweir.hub.hub import Hub
+from tokenweir.hub.lease import Lease
+from tokenweir.net.headers import Headers
+from tokenweir.net.upload import Upload
+from tokenweir.net.url import Address
+from tokenweir.util import jsonio
+from tokenweir.util.errors import Failure, Reject, Unreachable
 
 # A dead engine's socket refuses connections a moment before the hub hears of the death.
 _NOTICE_DEATH = 0.1
@@ -30,9 +30,9 @@ class Engine(Replica):
     ) -> None:
         """`kept` is from `hub.keep_engine`."""
         self._identity, socket_path = kept.value
-        connection = Connection(name, config, socket_path=socket_path)
+        connection = HttpClient(name, config, socket_path=socket_path)
         super().__init__(name, Address.parse("http://engine"), connection, dialect="tokenweir")
-        self.url, self.standing = None, Standing(f"Backend {name}")
+        self.url, self.health = None, Health(f"Backend {name}")
         self._options = options
         self._hub = hub
         self._kept = kept
@@ -60,7 +60,7 @@ class Engine(Replica):
         sent: Headers,
         body: bytes | Upload,
         patience: float | None = None,
-    ) -> Answer:
+    ) -> UpstreamResponse:
         if method != "POST" or path not in ENDPOINTS:
             return await self._answer_unloaded(method, path)
         try:
@@ -71,7 +71,7 @@ class Engine(Replica):
         await asyncio.sleep(_NOTICE_DEATH)
         return await self._post(path, sent, body)
 
-    async def _post(self, path: str, sent: Headers, body: bytes | Upload) -> Answer:
+    async def _post(self, path: str, sent: Headers, body: bytes | Upload) -> UpstreamResponse:
         try:
             async with asyncio.timeout(self._patience):
                 loaded = await self._hub.use_engine(self._identity, HAS_FALLBACK in sent)
@@ -86,7 +86,7 @@ class Engine(Replica):
         answer.on_close += (loaded.release,)
         return answer
 
-    async def _answer_unloaded(self, method: str, path: str) -> Answer:
+    async def _answer_unloaded(self, method: str, path: str) -> UpstreamResponse:
         """What needs no model must neither load one nor keep one loaded."""
         if (method, path) == ("GET", "/v1/models"):
             status, json = 200, {"object": "list", "data": [await self._listing()]}
@@ -98,7 +98,7 @@ class Engine(Replica):
                 refusal = Reject(message, 400, "model", "unsupported_parameter")
             status, json = refusal.status, refusal.json
         headers = Headers({"Content-Type": "application/json"})
-        return StoredAnswer(status, headers, jsonio.dumps(json))
+        return BufferedResponse(status, headers, jsonio.dumps(json))
 
     async def _listing(self) -> dict[str, object]:
         context = (await self.state()).context

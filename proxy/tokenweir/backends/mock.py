@@ -11,21 +11,22 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tokenweir import jsonio, shapes
-from tokenweir.backends.address import Address
-from tokenweir.backends.answer import Answer, StoredAnswer
-from tokenweir.backends.connection import Connection
-from tokenweir.backends.mock_options import MockOptions
+from tokenweir.apis import replies
+from tokenweir.apis.content import carries_output
+from tokenweir.apis.endpoints import GENERATING, classify
+from tokenweir.apis.to_stream import events_of
+from tokenweir.backends.client.http_client import HttpClient
+from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
 from tokenweir.backends.replica import Replica
-from tokenweir.chunking import events_of
-from tokenweir.config import Config
-from tokenweir.content import carries_output
-from tokenweir.endpoints import GENERATING, classify
-from tokenweir.errors import Reject, StreamCut
-from tokenweir.exchange import Exchange
-from tokenweir.headers import Headers
-from tokenweir.text.places import request_texts
-from tokenweir.upload import Upload
+from tokenweir.config.mock import MockOptions
+from tokenweir.config.model import Config
+from tokenweir.core.exchange import Exchange
+from tokenweir.net.headers import Headers
+from tokenweir.net.upload import Upload
+from tokenweir.net.url import Address
+from tokenweir.text.fields import request_texts
+from tokenweir.util import jsonio
+from tokenweir.util.errors import Reject, StreamCut
 
 Json = dict[str, Any]
 #: Bytes to send, seconds to wait, or something to do.
@@ -35,7 +36,7 @@ _MAX_CHOICES = 128
 _MAX_WORDS = 16_384
 
 
-class PlayedAnswer(StoredAnswer):
+class ScriptedResponse(BufferedResponse):
     """An answer whose body comes step by step."""
 
     def __init__(self, status: int, headers: Headers, steps: Iterable[Step], idle: float) -> None:
@@ -79,13 +80,13 @@ class PlayedAnswer(StoredAnswer):
 
 class MockReplica(Replica):
     def __init__(self, name: str, options: MockOptions, config: Config) -> None:
-        address, connection = Address.parse("http://mock"), Connection(name, config)
+        address, connection = Address.parse("http://mock"), HttpClient(name, config)
         super().__init__(name, address, connection, dialect="generic")
         self.url = None
         self._options = options
         self._idle = config.timeouts.idle
         #: Answers a request as it arrived. The test kit puts its script here.
-        self.answer: Callable[[Exchange], Answer] = self.improvise
+        self.answer: Callable[[Exchange], UpstreamResponse] = self.improvise
 
     async def _request(
         self,
@@ -95,7 +96,7 @@ class MockReplica(Replica):
         sent: Headers,
         body: bytes | Upload,
         patience: float | None = None,
-    ) -> Answer:
+    ) -> UpstreamResponse:
         target = classify(method, path)
         request = Exchange(method, target.path, target.endpoint, sent)
         with contextlib.suppress(ValueError):
@@ -104,7 +105,7 @@ class MockReplica(Replica):
         is_probe = patience is not None
         return self.improvise(request) if is_probe else self.answer(request)
 
-    def improvise(self, request: Exchange) -> Answer:
+    def improvise(self, request: Exchange) -> UpstreamResponse:
         if request.endpoint in GENERATING:
             return self._generate(request)
         status, json = 200, None
@@ -116,9 +117,9 @@ class MockReplica(Replica):
                 json = {"object": "list", "data": [json]}
         else:
             status, json = 404, Reject(f"A mock backend does not serve {request.path}.", 404).json
-        return StoredAnswer(status, json_headers(), jsonio.dumps(json))
+        return BufferedResponse(status, json_headers(), jsonio.dumps(json))
 
-    def _generate(self, request: Exchange) -> Answer:
+    def _generate(self, request: Exchange) -> UpstreamResponse:
         texts = request_texts(request)
         text = self._options.reply
         if text is None:
@@ -128,22 +129,24 @@ class MockReplica(Replica):
         words, most = words_of(text), _MAX_WORDS // choices
         if request.max_output_tokens is not None:
             most = min(most, request.max_output_tokens)
-        reply = shapes.text_reply(request, "".join(words[:most]), is_cut_off=len(words) > most)
+        reply = replies.text_reply(request, "".join(words[:most]), is_cut_off=len(words) > most)
         reply["model"] = reply["model"] or self.backend_name
         if "choices" in reply:
             reply["choices"] = [{**reply["choices"][0], "index": n} for n in range(choices)]
         said = len(words[:most])
         read = sum(len(each.value.split()) for each in texts)
-        reply |= shapes.usage(request.endpoint, read, said * len(reply.get("choices", [reply])))
+        reply |= replies.usage(request.endpoint, read, said * len(reply.get("choices", [reply])))
         gap = 1 / (self._options.tokens_per_second or math.inf)
         if request.body.get("stream") is not True:
-            return PlayedAnswer(200, json_headers(), [gap * said, jsonio.dumps(reply)], math.inf)
+            return ScriptedResponse(
+                200, json_headers(), [gap * said, jsonio.dumps(reply)], math.inf
+            )
         steps: list[Step] = []
-        for event in events_of(request.endpoint, reply, words_of, shapes.asks_for_usage(request)):
+        for event in events_of(request.endpoint, reply, words_of, replies.asks_for_usage(request)):
             steps += [gap] if gap and carries_output(event._peek()) else []
             steps.append(event._encode())
-        steps += filter(None, [shapes.stream_ending(request.endpoint)])
-        return PlayedAnswer(200, stream_headers(), steps, self._idle)
+        steps += filter(None, [replies.stream_ending(request.endpoint)])
+        return ScriptedResponse(200, stream_headers(), steps, self._idle)
 
 
 def words_of(text: str) -> list[str]:

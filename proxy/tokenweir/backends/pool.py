@@ -4,22 +4,22 @@ import asyncio
 import logging
 from typing import Any
 
-from tokenweir.backends.address import Address
 from tokenweir.backends.balancing import Balancer
-from tokenweir.backends.connection import Connection
+from tokenweir.backends.client.common import Exhausted
+from tokenweir.backends.client.dns import addresses_of
+from tokenweir.backends.client.http_client import HttpClient
 from tokenweir.backends.dialects import models_in
-from tokenweir.backends.discovery import addresses_of
 from tokenweir.backends.embedded import Engine
 from tokenweir.backends.mock import MockReplica
-from tokenweir.backends.mock_options import MockOptions
 from tokenweir.backends.replica import Replica
-from tokenweir.backends.transport import Exhausted
-from tokenweir.config import Config, UpstreamOptions
-from tokenweir.engine.options import EngineOptions
-from tokenweir.errors import Failure
-from tokenweir.headers import Headers
-from tokenweir.reply import Reply
-from tokenweir.shared.hub import Hub
+from tokenweir.config.engine import EngineOptions
+from tokenweir.config.mock import MockOptions
+from tokenweir.config.model import Config, UpstreamOptions
+from tokenweir.core.reply import Reply
+from tokenweir.hub.hub import Hub
+from tokenweir.net.headers import Headers
+from tokenweir.net.url import Address
+from tokenweir.util.errors import Failure
 
 log = logging.getLogger("tokenweir")
 _CHECK_EJECTED = 1.0
@@ -58,7 +58,7 @@ class Pool:
 
     def _upstream(self, options: UpstreamOptions, address: Address, at: str = "") -> Replica:
         proxy = options.proxies[address.url]
-        connection = Connection(self.name, self._config, tls=options.tls, proxy=proxy, pinned=at)
+        connection = HttpClient(self.name, self._config, tls=options.tls, proxy=proxy, pinned=at)
         replica = Replica(self.name, address, connection, options.api_key, options.dialect, at)
         replica.health_path, replica.headers = options.health_path, options.headers
         replica.holds_key |= bool(options.headers)
@@ -80,7 +80,7 @@ class Pool:
     def _start_checks(self, options: UpstreamOptions) -> None:
         for replica in self.replicas if options.health_interval else ():
             if replica not in self._checks:
-                replica.standing.is_checked = True
+                replica.health.is_checked = True
                 self._checks[replica] = asyncio.create_task(_keep_checking(replica, options))
 
     async def _follow_names(self, options: UpstreamOptions) -> None:
@@ -135,7 +135,7 @@ class Pool:
 
     async def models(self, client: Headers) -> list[dict[str, Any]]:
         """What the healthy replicas list now, and what the config says that they have."""
-        asked = [each for each in self.replicas if not each.standing.is_ejected] or self.replicas
+        asked = [each for each in self.replicas if not each.health.is_ejected] or self.replicas
         listings = await asyncio.gather(*(_listing(replica, client) for replica in asked))
         entries = self.remember(*filter(None, listings))
         named = {entry["id"] for entry in entries}
@@ -161,7 +161,7 @@ async def _keep_checking(replica: Replica, options: UpstreamOptions) -> None:
     while True:
         await replica.check()
         interval = options.health_interval
-        await asyncio.sleep(interval if replica.standing.is_up else min(interval, _CHECK_EJECTED))
+        await asyncio.sleep(interval if replica.health.is_up else min(interval, _CHECK_EJECTED))
 
 
 async def _listing(replica: Replica, client: Headers) -> Reply | None:

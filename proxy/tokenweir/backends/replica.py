@@ -7,18 +7,19 @@ from urllib.parse import quote
 
 from yarl import URL
 
-from tokenweir import headers
-from tokenweir.backends import dialects, hosts, transport
-from tokenweir.backends.address import Address
-from tokenweir.backends.answer import Answer
-from tokenweir.backends.connection import Connection
-from tokenweir.backends.standing import Standing
-from tokenweir.backends.transport import Exhausted
-from tokenweir.endpoints import Target
-from tokenweir.errors import Failure, Unreachable
-from tokenweir.headers import Headers
-from tokenweir.reply import Reply
-from tokenweir.upload import Upload
+from tokenweir.apis.endpoints import Target
+from tokenweir.backends import dialects
+from tokenweir.backends.client import common
+from tokenweir.backends.client.common import Exhausted
+from tokenweir.backends.client.http_client import HttpClient
+from tokenweir.backends.client.response import UpstreamResponse
+from tokenweir.backends.health import Health
+from tokenweir.core.reply import Reply
+from tokenweir.net import headers, hosts
+from tokenweir.net.headers import Headers
+from tokenweir.net.upload import Upload
+from tokenweir.net.url import Address
+from tokenweir.util.errors import Failure, Unreachable
 
 log = logging.getLogger("tokenweir")
 _PROBE_TIMEOUT = 3.0
@@ -39,7 +40,7 @@ class Replica:
         self,
         backend_name: str,
         address: Address,
-        connection: Connection,
+        connection: HttpClient,
         api_key: str | None = None,
         dialect: str = "auto",
         pinned: str = "",
@@ -49,7 +50,7 @@ class Replica:
         #: The one address of the host name's that this stands for, if any.
         self.pinned = pinned
         self.url: str | None = str(URL(address.url).with_host(pinned)) if pinned else address.url
-        self.standing = Standing(f"Backend {backend_name} at {self.url}")
+        self.health = Health(f"Backend {backend_name} at {self.url}")
         self.health_path = _MODELS
         #: The config's, which replace a request's own.
         self.headers: dict[str, str] = {}
@@ -69,7 +70,7 @@ class Replica:
         self._probed_at = 0.0
         self._probe_failure: Unreachable | None = None
         self._key_was_refused = False
-        #: `Connection.breaks` when the server last said what it is; None if it then failed to.
+        #: `HttpClient.breaks` when the server last said what it is; None if it then failed to.
         self._known_at_break: int | None = None
         self._checking: asyncio.Task[bool] | None = None
         self._is_draining = False
@@ -81,7 +82,7 @@ class Replica:
 
     async def send(
         self, method: str, target: Target, query: str, sent: Headers, body: bytes | Upload
-    ) -> Answer:
+    ) -> UpstreamResponse:
         if target.endpoint == "models":
             return await self._ask_for_models(method, target.wire_path, query, sent, body)
         if self._api_key and target.endpoint == "messages":
@@ -112,7 +113,7 @@ class Replica:
         sent: Headers,
         body: bytes | Upload,
         patience: float | None = None,
-    ) -> Answer:
+    ) -> UpstreamResponse:
         """In Anthropic's way only after a refusal: to that, some gateways list other things."""
         again = sent.copy()
         answer = await self._request(method, path, query, sent, body, patience)
@@ -139,7 +140,7 @@ class Replica:
             finally:
                 answer.close()
         except TimeoutError:
-            raise transport.slow_probe(name) from None
+            raise common.slow_probe(name) from None
         if len(body) > _LARGEST_PROBE_REPLY:
             raise Failure(f"{name} said too much about itself.", 502, code="backend_error")
         return Reply._from_wire(body, answer.status, answer.headers)
@@ -181,10 +182,10 @@ class Replica:
                 reply = await self.get(self.health_path, Headers())
             passed = reply.status < 500 and not await self._is_draining_sglang(reply)
         except Exhausted:
-            return self.standing.is_up
+            return self.health.is_up
         except (Failure, TimeoutError) as error:
             was_slow = not isinstance(error, Failure) or error.status == 504
-        self.standing.note_check(passed, was_slow)
+        self.health.note_check(passed, was_slow)
         return passed
 
     async def _is_draining_sglang(self, listing: Reply) -> bool:
@@ -254,7 +255,7 @@ class Replica:
         sent: Headers,
         body: bytes | Upload,
         patience: float | None = None,
-    ) -> Answer:
+    ) -> UpstreamResponse:
         self.add_own_headers(sent)
         url = self.address.join(path, query)
         try:
@@ -263,9 +264,9 @@ class Replica:
             raise
         except Failure as failure:
             if isinstance(failure, Unreachable):
-                self.standing.note_gone(failure.message)
+                self.health.note_gone(failure.message)
             elif patience is None:
-                self.standing.eject(failure.message)
+                self.health.eject(failure.message)
             # A slow server is still the same server.
             if failure.status == 502 and not self._dialect_is_set:
                 self._dialect, self._identify_after = None, 0.0

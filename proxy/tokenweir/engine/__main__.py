@@ -16,10 +16,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from tokenweir import child, eventloop, output
-from tokenweir.engine.options import EngineOptions
+from tokenweir.config.engine import EngineOptions
 from tokenweir.engine.vitals import Vitals
-from tokenweir.errors import StartupError
+from tokenweir.process import child, eventloop, output
+from tokenweir.util.errors import StartupError
 
 
 def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]) -> NoReturn:
@@ -28,16 +28,16 @@ def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]
     Each thread that computes gets an OpenMP team of its own, and with more team members than
     cores they all sleep at every barrier instead of spinning.
     """
-    from tokenweir.engine.sources import gguf_for
+    from tokenweir.engine.weights.download import gguf_for
 
     path = gguf_for(options.model)
     try:
-        from tokenweir.engine.model import Model
+        from tokenweir.engine.llama.model import Model
     except (ImportError, OSError, RuntimeError) as error:
         raise StartupError(f"llama-cpp-python does not load; build it anew: {error}") from None
-    from tokenweir.engine.api import Api
-    from tokenweir.engine.embedder import Embedder
-    from tokenweir.engine.generator import Generator
+    from tokenweir.engine.endpoints.embed import Embedder
+    from tokenweir.engine.endpoints.generate import Generator
+    from tokenweir.engine.server import Api
 
     loop = eventloop.new()
     model = Model(path, options)

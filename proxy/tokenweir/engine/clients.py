@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from tokenweir.engine.hardware import give_way
-from tokenweir.errors import Reject
+from tokenweir.engine.llama.hardware import give_way
+from tokenweir.util.errors import Reject
 
 _T = TypeVar("_T")
 _MOST_BYTES = 2**30

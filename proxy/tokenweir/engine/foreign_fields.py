@@ -6,7 +6,7 @@ nothing while that sampler is off.
 
 from typing import Any
 
-from tokenweir.errors import Reject
+from tokenweir.util.errors import Reject
 
 Json = dict[str, Any]
 

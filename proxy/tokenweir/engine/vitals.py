@@ -5,7 +5,7 @@ import os
 import socket
 import time
 
-from tokenweir import output
+from tokenweir.process import output
 
 log = logging.getLogger("tokenweir")
 # A load may rightly wait long: on the network, or for another process's conversion of the model.

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenweir import jsonio, shapes
+from tokenweir.apis import replies
+from tokenweir.apis.endpoints import GENERATING, Endpoint
+from tokenweir.apis.to_stream import Split, events_of
 from tokenweir.backends.mock import words_of
-from tokenweir.chunking import Split, events_of
-from tokenweir.endpoints import GENERATING, Endpoint
-from tokenweir.event import Event
-from tokenweir.exchange import Exchange
+from tokenweir.core.exchange import Exchange
+from tokenweir.net.event import Event
+from tokenweir.util import jsonio
 
 Json = dict[str, Any]
 #: Each function's name, and its arguments as an object or as JSON text.
@@ -54,7 +55,7 @@ def reply(
     """A whole reply. Its usage counts a word as a token."""
     if endpoint not in GENERATING:
         raise ValueError(f"{endpoint} has no reply made of text; give its JSON as a dict")
-    whole = shapes.text_reply(
+    whole = replies.text_reply(
         Exchange("POST", "", endpoint, body={"model": MODEL}, id="test"), text
     )
     calls = [
@@ -66,7 +67,7 @@ def reply(
             raise ValueError(f"a reply of {endpoint} has no reasoning or tool calls")
         _ADDERS[endpoint](whole, text, reasoning, calls)
     said = [text, reasoning, *(arguments for _, _, arguments in calls)]
-    return whole | shapes.usage(endpoint, 1, sum(len(words_of(each)) for each in said))
+    return whole | replies.usage(endpoint, 1, sum(len(words_of(each)) for each in said))
 
 
 def events(whole: Json, *, endpoint: Endpoint = "chat", split: Split = words_of) -> list[Event]:

@@ -5,14 +5,15 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tokenweir import jsonio, sse
-from tokenweir.assembly import Assembler
-from tokenweir.event import Event
-from tokenweir.exchange import Exchange
-from tokenweir.headers import Headers, media_type
-from tokenweir.reply import Reply
-from tokenweir.text.pieces import read_event
-from tokenweir.text.places import Kind, Text, reply_texts
+from tokenweir.apis.from_stream import Assembler
+from tokenweir.core.exchange import Exchange
+from tokenweir.core.reply import Reply
+from tokenweir.net import sse
+from tokenweir.net.event import Event
+from tokenweir.net.headers import Headers, media_type
+from tokenweir.text.deltas import read_event
+from tokenweir.text.fields import Kind, Text, reply_texts
+from tokenweir.util import jsonio
 
 
 class ToolCall(NamedTuple):

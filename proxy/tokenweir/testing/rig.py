@@ -12,20 +12,20 @@ from typing import Any, Self, TypeVar
 
 from aiohttp import web
 
-from tokenweir.backends.answer import Answer
+from tokenweir.apis.endpoints import Endpoint
+from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.backends.mock import MockReplica
-from tokenweir.chain import Chain, Plugin
-from tokenweir.client_connection import http_server
-from tokenweir.config import Config
-from tokenweir.config_file import config_from
-from tokenweir.endpoints import Endpoint
-from tokenweir.exchange import Exchange
-from tokenweir.loader import DEFAULTS, plugin_in
-from tokenweir.proxy import Proxy
+from tokenweir.config.load import config_from
+from tokenweir.config.model import Config
+from tokenweir.config.plugins import DEFAULTS, plugin_in
+from tokenweir.core.exchange import Exchange
+from tokenweir.pipeline.client_connection import http_server
+from tokenweir.plugin_host.chain import Chain, Plugin
+from tokenweir.server.app import App
+from tokenweir.server.memory_transport import MemoryTransport
 from tokenweir.testing import builders
 from tokenweir.testing.result import Result
 from tokenweir.testing.script import Script, play
-from tokenweir.testing.wire import Wire
 
 T = TypeVar("T")
 _PATIENCE = 30.0
@@ -93,26 +93,26 @@ class Rig:
         return _outside_a_loop(lambda: self._runner.run(work))
 
     async def _start(self) -> None:
-        self._proxy = await self._stack.enter_async_context(Proxy(self._config).running())
+        self._app = await self._stack.enter_async_context(App(self._config).running())
         self._server = http_server(self._handle, self._config)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self._handlers.append(asyncio.current_task())
-        return await self._proxy.handle(request)
+        return await self._app.handle(request)
 
     async def _exchange(
         self, method: str, path: str, headers: Mapping[str, str], body: bytes, script: Script | None
     ) -> Result:
-        wire = Wire(self._server)
-        backend = _Backend(script, wire.close, self._config.timeouts.idle)
-        for pool in self._proxy.router.pools.values():
+        transport = MemoryTransport(self._server)
+        backend = _Backend(script, transport.close, self._config.timeouts.idle)
+        for pool in self._app.router.pools.values():
             for replica in pool.replicas:
                 if isinstance(replica, MockReplica):
                     backend.stand_in_for(replica)
         self._finished.clear()
         try:
             async with asyncio.timeout(_PATIENCE):
-                await wire.exchange(method, path, headers, body)
+                await transport.exchange(method, path, headers, body)
                 if handlers := list(filter(None, self._handlers)):
                     await asyncio.wait(handlers)
                 for chain in self._config.chains:
@@ -126,7 +126,7 @@ class Rig:
         sent = backend.request
         exchange = self._finished[-1] if self._finished else None
         return Result(
-            *wire.received(method),
+            *transport.received(method),
             exchange,
             sent.body if sent else None,
             sent.headers if sent else None,
@@ -149,7 +149,7 @@ class _Backend:
     mistake: Exception | None = None
 
     def stand_in_for(self, replica: MockReplica) -> None:
-        def answer(request: Exchange) -> Answer:
+        def answer(request: Exchange) -> UpstreamResponse:
             self.request = request
             try:
                 if self.script is not None:

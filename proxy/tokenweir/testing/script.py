@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenweir import jsonio, shapes
-from tokenweir.assembly import Assembler
-from tokenweir.backends.mock import PlayedAnswer, Step, json_headers, stream_headers, words_of
-from tokenweir.chunking import events_of
-from tokenweir.content import carries_output
-from tokenweir.errors import StreamCut
-from tokenweir.event import Event
-from tokenweir.exchange import Exchange
-from tokenweir.reply import Reply
+from tokenweir.apis import replies
+from tokenweir.apis.content import carries_output
+from tokenweir.apis.from_stream import Assembler
+from tokenweir.apis.to_stream import events_of
+from tokenweir.backends.mock import ScriptedResponse, Step, json_headers, stream_headers, words_of
+from tokenweir.core.exchange import Exchange
+from tokenweir.core.reply import Reply
+from tokenweir.net.event import Event
 from tokenweir.testing import builders
+from tokenweir.util import jsonio
+from tokenweir.util.errors import StreamCut
 
 
 class Mishap(enum.Enum):
@@ -41,16 +42,16 @@ Script = str | Json | Reply | Sequence[Line]
 
 def play(
     script: Script, request: Exchange, hang_up: Callable[[], None], idle: float
-) -> PlayedAnswer:
+) -> ScriptedResponse:
     if isinstance(script, Reply):
         body = script._current_bytes() or b""
-        return PlayedAnswer(script.status, script.headers.copy(), [body], idle)
+        return ScriptedResponse(script.status, script.headers.copy(), [body], idle)
     is_stream = request.body.get("stream") is True
     lines: Sequence[Line]
     if isinstance(script, dict) and not is_stream:
         lines = [jsonio.dumps(script)]
     elif isinstance(script, dict):
-        lines = events_of(request.endpoint, script, words_of, shapes.asks_for_usage(request))
+        lines = events_of(request.endpoint, script, words_of, replies.asks_for_usage(request))
     else:
         lines = words_of(script) if isinstance(script, str) else script
         if all(isinstance(line, str | Pause | Mishap) for line in lines):
@@ -61,19 +62,19 @@ def play(
     if not is_stream:
         lines = _as_whole(lines)
     elif not any(isinstance(line, bytes) for line in lines):
-        lines.append(shapes.stream_ending(request.endpoint))
+        lines.append(replies.stream_ending(request.endpoint))
     steps = [step for line in lines for step in _steps(line, hang_up) if step != b""]
-    return PlayedAnswer(200, stream_headers() if is_stream else json_headers(), steps, idle)
+    return ScriptedResponse(200, stream_headers() if is_stream else json_headers(), steps, idle)
 
 
 def _spoken(lines: Sequence[Line], request: Exchange, is_stream: bool) -> list[Line]:
     """Pieces of text become a reply with its opening and closing, around the script's mishaps."""
     pieces = [line for line in lines if line and isinstance(line, str)]
     whole = builders.reply("".join(pieces), endpoint=request.endpoint)
-    whole |= shapes.usage(request.endpoint, 1, len(pieces))
+    whole |= replies.usage(request.endpoint, 1, len(pieces))
     if not is_stream:
         return [*(line for line in lines if not isinstance(line, str)), jsonio.dumps(whole)]
-    events = events_of(request.endpoint, whole, lambda _: pieces, shapes.asks_for_usage(request))
+    events = events_of(request.endpoint, whole, lambda _: pieces, replies.asks_for_usage(request))
     first = next((n for n, event in enumerate(events) if carries_output(event.json)), 1)
     rest = iter(events[first:])
     middle = [next(rest) if isinstance(line, str) else line for line in lines if line]

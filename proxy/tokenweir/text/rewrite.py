@@ -7,16 +7,12 @@ import re
 import typing
 from collections.abc import AsyncIterator, Callable, Iterable
 
-from tokenweir import jsonio
-from tokenweir.endpoints import GENERATING
-from tokenweir.event import Event
-from tokenweir.exchange import Exchange
-from tokenweir.hooks import hookimpl
-from tokenweir.reply import Reply
-from tokenweir.text.json_scanner import JsonScanner
-from tokenweir.text.pacing import Feeder, Pacer
-from tokenweir.text.patterns import prepared
-from tokenweir.text.places import (
+from tokenweir.apis.endpoints import GENERATING
+from tokenweir.core.exchange import Exchange
+from tokenweir.core.reply import Reply
+from tokenweir.net.event import Event
+from tokenweir.plugin_host.hookspecs import hookimpl
+from tokenweir.text.fields import (
     INCIDENTAL,
     Kind,
     Text,
@@ -27,8 +23,12 @@ from tokenweir.text.places import (
     reply_texts,
     request_texts,
 )
+from tokenweir.text.json_scanner import JsonScanner
+from tokenweir.text.pacing import Feeder, Pacer
+from tokenweir.text.partial_regex import prepared
 from tokenweir.text.scanner import Replace, Scanner
-from tokenweir.text.streams import StreamRewriter
+from tokenweir.text.stream_rewriter import StreamRewriter
+from tokenweir.util import jsonio
 
 Regex = str | re.Pattern[str]
 _STORED_REPLIES = ("response", "response.compaction", "chat.completion")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from tokenweir.text.patterns import Pattern
+from tokenweir.text.partial_regex import Pattern
 
 Replace = Callable[[re.Match[str]], str]
 #: A stretch of the original, and what takes its place. None leaves it as it is.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tokenweir.errors import Reject
+from tokenweir.util.errors import Reject
 
 _T = TypeVar("_T")
 _KINDS = {str: "a string", bool: "a boolean", list: "an array", dict: "an object"}

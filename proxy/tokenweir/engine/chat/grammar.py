@@ -13,9 +13,9 @@ from tokenweir.engine.chat.formats import CallFormat, Pieces, Slot, Span, Tags, 
 from tokenweir.engine.chat.plan import Plan
 from tokenweir.engine.chat.schemas import PYTHON_WORDS, Value, listed_values
 from tokenweir.engine.chat.tools import Tool
-from tokenweir.engine.json_schemas import Schema, Unenforceable, exact_keywords, rewrite
-from tokenweir.engine.lark import literal
-from tokenweir.errors import Reject
+from tokenweir.engine.grammar.json_schemas import Schema, Unenforceable, exact_keywords, rewrite
+from tokenweir.engine.grammar.lark import literal
+from tokenweir.util.errors import Reject
 
 # Blanks are bounded, because a small model that may write any number of them never stops.
 _BLANKS = r"[ \t\n]{1,8}"

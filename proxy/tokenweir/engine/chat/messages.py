@@ -8,10 +8,10 @@ from typing import Any
 
 from tokenweir.engine.chat.fields import optional, required
 from tokenweir.engine.chat.formats import Span
-from tokenweir.engine.chat.reader import SHORT_ID
+from tokenweir.engine.chat.parser import SHORT_ID
 from tokenweir.engine.chat.tools import function_of
 from tokenweir.engine.foreign_fields import unsupported
-from tokenweir.errors import Reject
+from tokenweir.util.errors import Reject
 
 Message = dict[str, Any]
 _ROLES = {"developer": "system", "function": "tool"}

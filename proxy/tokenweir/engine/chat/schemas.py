@@ -12,7 +12,13 @@ import referencing.exceptions
 import referencing.jsonschema
 from llguidance import LLMatcher
 
-from tokenweir.engine.json_schemas import Keywords, Schema, Unenforceable, binding_keywords, rewrite
+from tokenweir.engine.grammar.json_schemas import (
+    Keywords,
+    Schema,
+    Unenforceable,
+    binding_keywords,
+    rewrite,
+)
 
 # Qwen's templates print these values as Python does, and so its models write them.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenweir.engine.chat.tools import Tool
-from tokenweir.errors import Failure
+from tokenweir.util.errors import Failure
 
 
 class StrictCalls:

@@ -10,7 +10,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from tokenweir.engine.vocabulary import DEFUSED
+from tokenweir.engine.llama.vocabulary import DEFUSED
 
 # How `tojson` with `ensure_ascii`, or printing a list, spells the mark.
 _ESCAPED_MARK = ascii(DEFUSED)[1:-1]

@@ -7,8 +7,8 @@ from typing import Any
 from tokenweir.engine.chat.fields import map_text, optional, required
 from tokenweir.engine.chat.schemas import Parameters
 from tokenweir.engine.foreign_fields import unsupported
-from tokenweir.engine.vocabulary import well_formed
-from tokenweir.errors import Reject
+from tokenweir.engine.llama.vocabulary import well_formed
+from tokenweir.util.errors import Reject
 
 
 @dataclass(frozen=True)

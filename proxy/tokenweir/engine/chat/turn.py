@@ -9,14 +9,14 @@ from tokenweir.engine.chat.fields import map_text, optional
 from tokenweir.engine.chat.formats import CallFormat
 from tokenweir.engine.chat.grammar import reply_grammar
 from tokenweir.engine.chat.messages import Message, read_messages
+from tokenweir.engine.chat.parser import Reader
 from tokenweir.engine.chat.plan import Plan
-from tokenweir.engine.chat.reader import Reader
 from tokenweir.engine.chat.template import Refused, Template
+from tokenweir.engine.chat.template_probe import Traits
 from tokenweir.engine.chat.tools import Choice, read_choice
-from tokenweir.engine.chat.traits import Traits
 from tokenweir.engine.foreign_fields import unsupported
-from tokenweir.engine.vocabulary import Vocabulary
-from tokenweir.errors import Reject
+from tokenweir.engine.llama.vocabulary import Vocabulary
+from tokenweir.util.errors import Reject
 
 _KWARGS = "chat_template_kwargs"
 _CONTINUE = "continue_final_message"

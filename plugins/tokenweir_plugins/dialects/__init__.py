@@ -1,1 +1,0 @@
-"""What each model server reads of a request, for `translate_dialect`."""

@@ -1,0 +1,86 @@
+"""What a reply or a chunk of one says: output, an error, or nothing."""
+
+from typing import Any
+
+# Fields that say nothing when they are empty. Any other field says something unless it is null.
+_MAY_BE_EMPTY = frozenset(
+    {
+        "annotations",
+        "content",
+        "content_filter_results",
+        "finish_reason",
+        "function_call",
+        "reasoning",
+        "reasoning_content",
+        "reasoning_details",
+        "refusal",
+        "text",
+        "token_ids",
+        "tool_calls",
+    }
+)
+_ENVELOPE = frozenset(
+    {"id", "object", "created", "model", "system_fingerprint", "service_tier", "obfuscation"}
+    | {"choices"}
+)
+_CHOICE_PARTS = frozenset({"index", "delta", "message", "logprobs"})
+_ROLE = frozenset({"role"})
+
+
+def choices_of(json: Any) -> list[dict[str, Any]]:
+    """The choices of a chat or completions reply or chunk; `[]` for anything else."""
+    choices = json.get("choices") if isinstance(json, dict) else None
+    if not isinstance(choices, list):
+        return []
+    return [choice for choice in choices if isinstance(choice, dict)]
+
+
+def carries_output(json: Any) -> bool:
+    """Whether a reply or chunk holds something generated: text, reasoning or a tool call."""
+    if not isinstance(json, dict):
+        return False
+    choices = json.get("choices")
+    if isinstance(choices, list):
+        for choice in choices:  # noqa: SIM110 (runs for every token; any() takes twice as long)
+            if isinstance(choice, dict) and choice_has_output(choice):
+                return True
+        return False
+    kind = json.get("type")
+    if isinstance(kind, str) and kind.endswith("delta"):
+        return kind != "message_delta" and bool(json.get("delta"))
+    return bool(json.get("content") or json.get("output"))
+
+
+def choice_has_output(choice: dict[str, Any]) -> bool:
+    said = choice.get("delta") or choice.get("message")
+    if isinstance(said, dict):
+        return bool(said.get("content")) or _says_something(said, _ROLE)
+    return bool(said or choice.get("text"))
+
+
+def is_blank(json: Any) -> bool:
+    """Whether a chat or completions chunk says nothing, apart from a role.
+
+    Whitespace, finish reasons, usage and unknown fields all say something.
+    """
+    if not isinstance(json, dict) or not isinstance(json.get("choices"), list):
+        return False
+    for choice in json["choices"]:
+        if not isinstance(choice, dict) or choice_has_output(choice):
+            return False
+        logprobs = choice.get("logprobs")
+        if any(logprobs.values()) if isinstance(logprobs, dict) else logprobs:
+            return False
+        if _says_something(choice, _CHOICE_PARTS):
+            return False
+        # vLLM, whose choices have a `stop_reason`, gives its fingerprint only once.
+        if "stop_reason" in choice and json.get("system_fingerprint"):
+            return False
+    return not _says_something(json, _ENVELOPE)
+
+
+def _says_something(fields: dict[str, Any], apart_from: frozenset[str]) -> bool:
+    return any(
+        value is not None and name not in apart_from and (value or name not in _MAY_BE_EMPTY)
+        for name, value in fields.items()
+    )

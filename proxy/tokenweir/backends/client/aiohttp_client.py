@@ -1,0 +1,220 @@
+"""aiohttp's client, for every kind of request and every way to a server."""
+
+import asyncio
+import contextvars
+import functools
+import ssl
+import time
+import weakref
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from tokenweir.backends.client import common
+from tokenweir.backends.client.aiohttp_response import AiohttpResponse, Lingering, UpstreamWebSocket
+from tokenweir.backends.client.common import CROSSING_TIME, KEEP_IDLE_CONNECTIONS, Peer
+from tokenweir.backends.client.dns import Pinned
+from tokenweir.backends.client.response import UpstreamResponse
+from tokenweir.config.model import Config
+from tokenweir.net import headers
+from tokenweir.net.headers import Headers
+from tokenweir.net.upload import Upload
+from tokenweir.util.errors import Failure
+
+_NEVER_SENT = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+)
+_reused_at = contextvars.ContextVar("reused_at", default=0.0)
+
+
+class _Pool(aiohttp.TCPConnector):
+    """Notes, for the task that asks, when it was given a connection that had served before."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._used: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*arguments, **options)
+        # What a server said while nothing was asked must not pass for the next answer.
+        while (
+            (protocol := connection.protocol) and protocol in self._used and protocol.should_close
+        ):
+            connection.close()
+            connection = await super().connect(*arguments, **options)
+        _reused_at.set(time.monotonic() if connection.protocol in self._used else 0.0)
+        self._used.add(connection.protocol)
+        return connection
+
+
+class AiohttpClient:
+    def __init__(self, peer: Peer, config: Config) -> None:
+        self._peer = peer
+        self._timeouts = config.timeouts
+        self._max_message = config.max_body
+        self._lingering = Lingering()
+        resolver = Pinned(peer.pinned) if peer.pinned else None
+        tcp: dict[str, Any] = {"limit": 0, "ssl": peer.tls or True, "resolver": resolver}
+        connector: aiohttp.BaseConnector
+        unpooled: aiohttp.BaseConnector
+        if peer.socket_path:
+            connector = aiohttp.UnixConnector(peer.socket_path, limit=0)
+            unpooled = aiohttp.UnixConnector(peer.socket_path, limit=0, force_close=True)
+        else:
+            connector = _Pool(keepalive_timeout=KEEP_IDLE_CONNECTIONS, **tcp)
+            unpooled = aiohttp.TCPConnector(force_close=True, **tcp)
+        self._connector = connector
+        new_session = functools.partial(
+            aiohttp.ClientSession,
+            connector=connector,
+            timeout=aiohttp.ClientTimeout(total=None, connect=config.timeouts.connect),
+            # A jar would hand one client's cookies to the next.
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Content-Type", "User-Agent"),
+            max_line_size=headers.MAX_LINE,
+            max_field_size=headers.MAX_LINE,
+        )
+        self._session = new_session()
+        self._socket_session = new_session(middlewares=[_refuse_redirect], connector_owner=False)
+        self._unpooled_session = new_session(connector=unpooled)
+        # aiohttp would silently repeat a PUT or a DELETE, however long the server had worked on it.
+        # It has no public way to turn that off.
+        self._session._retry_connection = self._unpooled_session._retry_connection = False
+
+    async def request(
+        self,
+        method: str,
+        url: URL,
+        sent: Headers,
+        body: bytes | Upload,
+        patience: float | None = None,
+    ) -> tuple[UpstreamResponse, str]:
+        """The answer, and its Content-Encoding."""
+        timeout = self._session.timeout
+        if patience:
+            timeout = aiohttp.ClientTimeout(connect=timeout.connect, sock_read=patience)
+        try:
+            async with asyncio.timeout(self._timeouts.first_byte) as waiting:
+                if "Upgrade" in sent:
+                    return await self._open_socket(url, sent), ""
+                if isinstance(body, Upload):
+                    # The wait for an answer starts when the upload has ended.
+                    body.on_progress = lambda: waiting.reschedule(
+                        asyncio.get_running_loop().time() + self._timeouts.first_byte
+                    )
+                    if body.length is not None:
+                        sent["Content-Length"] = str(body.length)
+                response = await self._send(method, url, sent, body, timeout)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if isinstance(body, Upload) and body.error:
+                raise body.error from None
+            raise self._failure(error) from None
+        finally:
+            if isinstance(body, Upload):
+                body.on_progress = None
+        if promise := response.headers.get("Keep-Alive"):
+            # aiohttp has this for a whole pool only, and no public way to change it.
+            self._connector._keepalive_timeout = common.seconds_to_keep(promise)
+        answer = AiohttpResponse(response, self._timeouts.idle, self._lingering)
+        return answer, response.headers.get("Content-Encoding", "")
+
+    async def _send(
+        self,
+        method: str,
+        url: URL,
+        sent: Headers,
+        body: bytes | Upload,
+        timeout: aiohttp.ClientTimeout,
+    ) -> aiohttp.ClientResponse:
+        options: dict[str, Any] = {
+            "headers": sent,
+            "data": _Bytes(body) if body and isinstance(body, bytes) else body or None,
+            "allow_redirects": False,
+            "proxy": self._peer.proxy,
+            "timeout": timeout,
+        }
+        _reused_at.set(0.0)
+        # An upload can be read only once, so it cannot risk a connection that is closing either.
+        try:
+            if isinstance(body, bytes) and not common.is_sent_once(sent):
+                return await self._session.request(method, url, **options)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
+            if time.monotonic() - _reused_at.get() > CROSSING_TIME:
+                raise
+            common.log_resend(self._peer.name)
+        return await self._unpooled_session.request(method, url, **options)
+
+    async def _open_socket(self, url: URL, sent: Headers) -> UpstreamResponse:
+        offered = ",".join(sent.getall("Sec-WebSocket-Protocol", ())).replace(",", " ").split()
+        sent.popall("Connection", None)  # The handshake has its own.
+        socket = await self._socket_session.ws_connect(
+            url,
+            headers=headers.without_handshake(sent),
+            protocols=offered,
+            autoping=False,
+            autoclose=False,
+            max_msg_size=self._max_message,
+            proxy=self._peer.proxy,
+        )
+        return UpstreamWebSocket(socket)
+
+    def _failure(self, error: Exception) -> Failure:
+        """In our own words, since aiohttp's may quote the URL or the headers."""
+        name = self._peer.name
+        if isinstance(error, aiohttp.ClientConnectorError) and (
+            exhausted := common.exhaustion(name, error.os_error)
+        ):
+            return exhausted
+        if isinstance(error, _NEVER_SENT):
+            return common.unreachable(name, _reason(error))
+        if isinstance(error, aiohttp.SocketTimeoutError):
+            return common.slow_probe(name)
+        if isinstance(error, TimeoutError):
+            return common.too_slow(name, self._timeouts.first_byte)
+        if isinstance(error, aiohttp.WSServerHandshakeError):
+            message = f"{name} answered the WebSocket handshake with {error.status}."
+            return Failure(message, error.status if 400 <= error.status < 600 else 502)
+        return common.no_answer(name, type(error).__name__)
+
+    async def close(self) -> None:
+        for response in self._lingering:
+            response.close()
+        await self._socket_session.close()
+        await self._unpooled_session.close()
+        await self._session.close()
+
+
+async def _refuse_redirect(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """A WebSocket handshake would follow one, and take our key along."""
+    response = await send(request)
+    if 300 <= response.status < 400:
+        response.close()
+        raise aiohttp.WSServerHandshakeError(response.request_info, (), status=response.status)
+    return response
+
+
+class _Bytes(aiohttp.BytesPayload):
+    """A body of any size. aiohttp's own warns above 1 MiB."""
+
+    def __init__(self, body: bytes) -> None:
+        aiohttp.Payload.__init__(self, body)
+        self._size = len(body)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        problem = getattr(error.certificate_error, "verify_message", "")
+        return f"its TLS certificate is not trusted ({problem}); for a private one, set ca_file"
+    if isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
+        return "the HTTP proxy that the environment names did not connect to it"
+    if not isinstance(error, aiohttp.ClientConnectorError):
+        return common.why_no_connection(TimeoutError())
+    if isinstance(error.os_error, ssl.SSLError):
+        return "the TLS handshake failed"
+    return common.why_no_connection(error.os_error)

@@ -1,0 +1,104 @@
+"""Answers that come through aiohttp's client."""
+
+import asyncio
+import weakref
+
+import aiohttp
+
+from tokenweir.backends.client.response import (
+    BROKE_OFF,
+    WAIT_FOR_END,
+    BufferedResponse,
+    UpstreamResponse,
+    fell_silent,
+)
+from tokenweir.net import headers
+from tokenweir.util.errors import StreamCut
+
+#: Closed by us, and waiting a moment for their last bytes.
+Lingering = weakref.WeakSet[aiohttp.ClientResponse]
+
+
+class AiohttpResponse(UpstreamResponse):
+    def __init__(self, response: aiohttp.ClientResponse, idle: float, lingering: Lingering) -> None:
+        self.status = response.status
+        self.headers = headers.for_client(response.headers)
+        self.length = response.content_length
+        self.end_is_marked = "Transfer-Encoding" in response.headers or self.length is not None
+        self._response = response
+        self._content = response.content
+        self._idle = idle
+        self._lingering = lingering
+        self._loop = asyncio.get_running_loop()
+        self._waiting_since: float | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._end_expected = False
+        self._put_back = b""
+
+    def unread(self, data: bytes) -> None:
+        self._put_back = data
+
+    async def read(self) -> bytes:
+        if self._put_back:
+            data, self._put_back = self._put_back, b""
+            return data
+        # One timer, renewed when it fires, costs far less than a timeout around each read.
+        self._waiting_since = self._loop.time()
+        if self._watchdog is None and not self._content.is_eof():
+            self._watchdog = self._loop.call_later(self._idle, self._check_idle)
+        try:
+            return await self._content.readany()
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            # aiohttp raises ahead of the bytes that came before the break. They are still owed.
+            if arrived := self._content._read_nowait(-1):
+                return arrived
+            if isinstance(error, TimeoutError):
+                raise fell_silent(self._idle) from None
+            raise StreamCut(BROKE_OFF) from None
+        finally:
+            self._waiting_since = None
+
+    def interrupt(self, reason: StreamCut) -> None:
+        self._content.set_exception(reason)
+
+    def _check_idle(self) -> None:
+        waited = 0 if self._waiting_since is None else self._loop.time() - self._waiting_since
+        if waited >= self._idle - 0.001:
+            self._content.set_exception(TimeoutError())
+        else:
+            self._watchdog = self._loop.call_later(self._idle - waited, self._check_idle)
+
+    @property
+    def at_end(self) -> bool:
+        may_hold_more = self._put_back or self._content.exception()
+        return self._content.at_eof() and not may_hold_more
+
+    def expect_end(self) -> None:
+        self._end_expected = True
+
+    def _let_go(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        if self._content.is_eof():
+            self._response.release()
+        elif self._end_expected:
+            # If the body's end follows in time, aiohttp keeps the socket for the next request.
+            self._lingering.add(self._response)
+            self._loop.call_later(WAIT_FOR_END, self._response.close)
+        else:
+            self._response.close()
+
+
+class UpstreamWebSocket(BufferedResponse):
+    """A WebSocket that the backend has accepted."""
+
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+        # aiohttp has no public way to the handshake's headers, or to drop the socket at once.
+        self._handshake = socket._response
+        super().__init__(
+            101, headers.without_handshake(headers.for_client(self._handshake.headers)), b""
+        )
+        self.socket = socket
+
+    def _let_go(self) -> None:
+        self._handshake.close()

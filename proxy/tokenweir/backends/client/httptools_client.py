@@ -1,0 +1,115 @@
+"""A client for the usual case alone: a POST that is in memory, over plain HTTP or a Unix socket.
+
+It takes a fraction of the CPU that aiohttp's does.
+"""
+
+import asyncio
+import functools
+import socket
+import time
+from typing import Any
+
+import aiohappyeyeballs
+from yarl import URL
+
+from tokenweir.backends.client import common
+from tokenweir.backends.client.common import CROSSING_TIME, Peer
+from tokenweir.backends.client.httptools_connection import Connection, HttptoolsResponse
+from tokenweir.backends.client.response import UpstreamResponse
+from tokenweir.config.model import Config
+from tokenweir.net.headers import Headers
+
+_TRUST_ADDRESSES = 10.0
+
+
+class HttptoolsClient:
+    def __init__(self, peer: Peer, config: Config) -> None:
+        self._peer = peer
+        self._timeouts = config.timeouts
+        #: The most recently used is last, and is used next.
+        self._free: dict[Connection, None] = {}
+        self._open: set[Connection] = set()
+        self._addresses: asyncio.Task[Any] | None = None
+        self._look_up_after = 0.0
+        #: How often the last open connection has ended. A server that is replaced ends them all.
+        self.breaks = 0
+
+    async def post(self, url: URL, sent: Headers, body: bytes) -> tuple[UpstreamResponse, str]:
+        """The answer, and its Content-Encoding."""
+        fields = "".join([f"{name}: {value}\r\n" for name, value in sent.items()])
+        if fields.count("\n") != len(sent) or fields.count("\r") != len(sent):
+            raise ValueError("a header holds a line break")
+        head = f"{_opening(url)}{fields}Content-Length: {len(body)}\r\n\r\n".encode()
+        is_once = common.is_sent_once(sent)
+        is_reused = bool(self._free) and not is_once
+        while True:
+            connection = self._free.popitem()[0] if is_reused else await self._connect(url)
+            began = connection.loop.time()
+            try:
+                if not connection.is_lost:
+                    connection.send(head, body, is_last=is_once)
+                while not (connection.status or connection.is_lost):
+                    await connection.wait(began + self._timeouts.first_byte)
+            except BaseException:
+                connection.abort()
+                raise
+            if connection.status:
+                return HttptoolsResponse(connection, self._timeouts.idle), connection.head.get(
+                    "Content-Encoding", ""
+                )
+            if connection.timed_out:
+                raise common.too_slow(self._peer.name, self._timeouts.first_byte)
+            if (
+                connection.has_heard
+                or not is_reused
+                or connection.loop.time() - began > CROSSING_TIME
+            ):
+                instead = "what it sent was not one" if connection.has_heard else "it hung up"
+                raise common.no_answer(self._peer.name, instead)
+            common.log_resend(self._peer.name)
+            is_reused = False
+
+    async def _connect(self, url: URL) -> Connection:
+        loop = asyncio.get_running_loop()
+        new_connection = functools.partial(Connection, self._free.setdefault, self._forget)
+        try:
+            async with asyncio.timeout(self._timeouts.connect):
+                if self._peer.socket_path:
+                    _, connection = await loop.create_unix_connection(
+                        new_connection, self._peer.socket_path
+                    )
+                else:
+                    connected = await aiohappyeyeballs.start_connection(
+                        await asyncio.shield(self._look_up(url)), happy_eyeballs_delay=0.25
+                    )
+                    _, connection = await loop.create_connection(new_connection, sock=connected)
+        except OSError as error:
+            self._look_up_after = 0.0
+            name, reason = self._peer.name, common.why_no_connection(error)
+            raise common.exhaustion(name, error) or common.unreachable(name, reason) from None
+        if not connection.is_lost:
+            self._open.add(connection)
+        return connection
+
+    def _look_up(self, url: URL) -> asyncio.Task[Any]:
+        """Once for all the connections of a burst."""
+        if self._addresses is None or time.monotonic() > self._look_up_after:
+            self._look_up_after = time.monotonic() + _TRUST_ADDRESSES
+            host, loop = self._peer.pinned or url.raw_host, asyncio.get_running_loop()
+            finding = loop.getaddrinfo(host, url.port, type=socket.SOCK_STREAM)
+            self._addresses = asyncio.ensure_future(finding)
+        return self._addresses
+
+    def _forget(self, connection: Connection) -> None:
+        self._free.pop(connection, None)
+        self._open.discard(connection)
+        self.breaks += not self._open
+
+    def close(self) -> None:
+        for connection in list(self._open):
+            connection.abort()
+
+
+@functools.lru_cache(maxsize=256)
+def _opening(url: URL) -> str:
+    return f"POST {url.raw_path_qs} HTTP/1.1\r\nHost: {url.host_port_subcomponent}\r\n"

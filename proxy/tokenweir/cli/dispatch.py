@@ -1,0 +1,44 @@
+"""Parse the command line, and run the subcommand that it names."""
+
+import argparse
+import importlib.metadata
+import logging
+import os
+import sys
+
+from tokenweir.cli import check, explain, new_plugin, plugins, schema, serve
+from tokenweir.util.errors import StartupError
+
+_COMMANDS = {
+    "serve": serve,
+    "check": check,
+    "explain": explain,
+    "plugins": plugins,
+    "new-plugin": new_plugin,
+    "schema": schema,
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tokenweir", description="A programmable proxy for OpenAI-compatible model servers."
+    )
+    version = importlib.metadata.version("tokenweir")
+    parser.add_argument("--version", action="version", version=f"tokenweir {version}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=command.__doc__))
+    return parser
+
+
+def run() -> None:
+    arguments = _parser().parse_args()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+    except StartupError as error:
+        sys.exit(f"tokenweir: {error}")
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would try to flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,161 @@
+"""One request and what is known of its answer: the object that every hook is given."""
+
+import math
+import os
+import time
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from multidict import CIMultiDict
+
+from tokenweir.apis.endpoints import OUTPUT_LIMIT_FIELDS, Endpoint
+from tokenweir.apis.side_effects import has_side_effects
+
+Outcome = Literal["ok", "answered", "rejected", "failed", "cancelled"]
+
+
+def _new_id() -> str:
+    """By the clock, since a counter would tell one client how many requests the others make."""
+    return f"{time.time_ns() // 1000:x}{os.urandom(4).hex()}"
+
+
+@dataclass(slots=True)
+class Stats:
+    """Token counts and times in seconds. During a stream, they cover the events read so far."""
+
+    input_tokens: int | None = None
+    output_tokens: int = 0
+    cached_tokens: int | None = None
+    #: Whether `output_tokens` is the proxy's estimate rather than the backend's count.
+    estimated: bool = False
+    #: Whether the backend has sent any text, reasoning or tool call.
+    has_output: bool = False
+    #: From the request's arrival to the first chunk with output. None for whole replies.
+    ttft: float | None = None
+    #: The mean time for each token after the first chunk.
+    itl: float | None = None
+    _started: float = field(default_factory=time.monotonic, repr=False)
+    _ended: float | None = field(default=None, repr=False)
+
+    @property
+    def duration(self) -> float:
+        """From the request's arrival to its end, or to now while it runs."""
+        return (self._ended or time.monotonic()) - self._started
+
+
+class Identify(Protocol):
+    def __call__(self, insist: bool = True) -> Awaitable[str | None]:
+        """The server's dialect, or None if it does not tell. Without `insist`, a server that
+        lately failed to is not asked again."""
+
+
+@dataclass(slots=True)
+class Backend:
+    """Where an attempt is going."""
+
+    name: str
+    #: The replica's base URL; None for an embedded model.
+    url: str | None
+    identify: Identify = field(repr=False)
+    #: The requests that this worker had running there when the attempt began.
+    in_flight: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    # Read through properties, so that a plugin which assigns to one is told that it cannot.
+    _method: str
+    _path: str
+    _endpoint: Endpoint
+    headers: CIMultiDict[str] = field(default_factory=CIMultiDict, repr=False)
+    #: The request's JSON, or `{}` when it has none.
+    body: dict[str, Any] = field(default_factory=dict, repr=False)
+    id: str = field(default_factory=_new_id)
+    #: The name of the client's key. Without `keys:`, a plugin that authenticates may set it.
+    key_name: str | None = None
+    #: Set from `on_forward` onwards.
+    backend: Backend | None = None
+    #: Added to whatever the client is sent, errors included.
+    response_headers: CIMultiDict[str] = field(default_factory=CIMultiDict, repr=False)
+    #: Room for plugins' notes on this exchange. All plugins share it.
+    state: dict[Any, Any] = field(default_factory=dict, repr=False)
+    stats: Stats = field(default_factory=Stats)
+    #: Set this before the request is sent to have exact `stats` at every chunk of a stream.
+    running_usage: bool = False
+    #: None until `on_finish`.
+    outcome: Outcome | None = None
+    #: The HTTP status that the request counts under. None until `on_finish`.
+    status: int | None = None
+    _query: str = field(default="", repr=False)
+    _rerouted_to: str | None = field(default=None, repr=False)
+    #: Whether `max_tokens` is our choice of spelling, and not the client's.
+    _chose_max_tokens: bool = field(default=False, repr=False)
+
+    @property
+    def method(self) -> str:
+        return self._method
+
+    @property
+    def path(self) -> str:
+        return self._path
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._endpoint
+
+    @property
+    def query(self) -> str:
+        """The URL's query as it was sent, without the "?"."""
+        return self._query
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a second run of the request, as it is now, would change nothing at a server."""
+        if self.endpoint in ("models", "other"):
+            return self.method in ("GET", "HEAD")
+        return not has_side_effects(self.body)
+
+    @property
+    def max_output_tokens(self) -> int | None:
+        """The limit on output, in whichever fields the endpoint uses. None is unlimited.
+
+        Servers differ on which of several fields wins, so this is the largest.
+        """
+        limits = self._output_limits()
+        largest = max(limits.values(), default=math.inf)
+        return None if largest == math.inf else int(largest)
+
+    @max_output_tokens.setter
+    def max_output_tokens(self, limit: int | None) -> None:
+        limits = self._output_limits()
+        if self.endpoint == "chat" and limits.get("max_tokens") == math.inf:
+            self._chose_max_tokens = True
+        is_lowered = limit is not None and limit <= max(limits.values(), default=0)
+        for name, present in limits.items():
+            if limit is None:
+                self.body.pop(name, None)
+            elif not is_lowered or present > limit:
+                self.body[name] = limit
+
+    def _output_limits(self) -> dict[str, float]:
+        """The fields that are there, and one that every server reads even if it is not."""
+        # Compacting a conversation takes no limit.
+        names = () if self.path.endswith("/compact") else OUTPUT_LIMIT_FIELDS.get(self.endpoint, ())
+        values = {name: self.body[name] for name in names if self.body.get(name) is not None}
+        is_chats_own = self.endpoint == "chat" and "max_completion_tokens" in values
+        if names and not is_chats_own:
+            # Only llama.cpp has /completion, but other servers take /completions for OpenAI's.
+            usual = "max_tokens" if self.path == "/completions" else names[0]
+            if not (values and usual == "n_predict"):
+                values.setdefault(usual, None)
+        return {
+            name: value if isinstance(value, int | float) and value >= 0 else math.inf
+            for name, value in values.items()
+        }
+
+    def reroute(self, model: str) -> None:
+        """From `on_request`: send the request to wherever `model` is served. The chain stays."""
+        if self.backend is not None:
+            raise RuntimeError("reroute() works in on_request only")
+        self.body["model"] = self._rerouted_to = model

@@ -1,0 +1,55 @@
+"""A whole reply, from a backend or from a plugin."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from multidict import CIMultiDict
+
+from tokenweir.apis import replies
+from tokenweir.core.exchange import Exchange
+from tokenweir.net.payload import Payload
+from tokenweir.util import jsonio
+from tokenweir.util.errors import reports_error
+
+
+class Reply(Payload):
+    """A reply that is not a stream. One that no plugin changed is sent on byte for byte."""
+
+    _json_types = (dict, list)
+
+    def __init__(
+        self, json: Any, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        check_status(status)
+        self._bytes = jsonio.dumps(json)
+        self.json = json
+        self.status = status
+        self.headers: CIMultiDict[str] = CIMultiDict(headers or {})
+        self.headers.setdefault("Content-Type", "application/json")
+
+    @classmethod
+    def text(cls, exchange: Exchange, text: str) -> Self:
+        """A finished answer that says `text`, in the shape of the exchange's endpoint."""
+        return cls(replies.text_reply(exchange, text))
+
+    @property
+    def is_error(self) -> bool:
+        """Whether this reply is anything but a success, by its status or by its JSON."""
+        return self.status >= 300 or reports_error(self._peek())
+
+    def __repr__(self) -> str:
+        return f"Reply({self._peek()!r}, status={self.status})"
+
+    @classmethod
+    def _from_wire(cls, body: bytes, status: int, headers: CIMultiDict[str]) -> Self:
+        self = cls.__new__(cls)
+        self._bytes = body
+        self.status = status
+        self.headers = headers
+        return self
+
+
+def check_status(status: object) -> None:
+    """After a 1xx, for one, the client would go on waiting for the reply."""
+    if not (isinstance(status, int) and 200 <= status <= 599):
+        raise ValueError(f"a reply's status must be a number from 200 to 599, got {status!r}")

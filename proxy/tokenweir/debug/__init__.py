@@ -1,0 +1,1 @@
+"""What each plugin did to a request. Loaded only when asked for."""

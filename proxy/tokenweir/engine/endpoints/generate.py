@@ -1,0 +1,183 @@
+"""The chat and completions endpoints, for a model that generates text."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+
+from aiohttp import web
+
+from tokenweir.apis.replies import DONE
+from tokenweir.engine.chat import Chat
+from tokenweir.engine.clients import Client
+from tokenweir.engine.endpoints.choice import Part
+from tokenweir.engine.endpoints.generation import Generation, Order
+from tokenweir.engine.endpoints.prompts import MOST_PROMPTS, PromptReader
+from tokenweir.engine.endpoints.replies import Json, Shape
+from tokenweir.engine.endpoints.request import Request, StreamOptions, read_request
+from tokenweir.engine.grammar.constraints import constraint_in
+from tokenweir.engine.grammar.matcher import Grammars, refuse_if_too_intricate
+from tokenweir.engine.llama.model import Model
+from tokenweir.engine.llama.sizing import context_for_generating, measure_memory
+from tokenweir.engine.scheduling.sampling import BANNED, Sampling, recommended_sampling
+from tokenweir.engine.scheduling.scheduler import Reports, Scheduler
+from tokenweir.net.event import Event
+from tokenweir.util.errors import Failure, Reject, StartupError
+
+# A whole reply is held until it is complete. This counts its tokens and their logprobs.
+_MOST_ENTRIES = 2_000_000
+# Writing out more than this would hold up the other replies, so a thread does it.
+_FEW_ENTRIES = 2000
+_MOST_UNSENT = 128
+
+
+class Generator:
+    endpoints = ("chat", "completions")
+
+    def __init__(self, model: Model, loop: asyncio.AbstractEventLoop) -> None:
+        """To be made on the thread that will call `run`."""
+        self._model = model
+        self._chat = _chat(model)
+        self._grammars = Grammars(model.vocabulary)
+        self._defaults = recommended_sampling(model)
+        memory = measure_memory(model)
+        context = context_for_generating(model, memory)
+        self.layout = layout = context.layout
+        self._prompts = PromptReader(model.vocabulary, layout.context, model.vocabulary.tokenize)
+        # One wake-up a step. The event loop turns tokens into replies during the next one.
+        self._scheduler = Scheduler(
+            context, memory.can_cut, lambda reports: loop.call_soon_threadsafe(_deliver, reports)
+        )
+        self._scheduler.warm_up()
+        self.run = self._scheduler.run
+        self.watchdog = self._scheduler.watchdog
+        self.description = (
+            f"context {layout.context}, cache {layout.capacity}, {layout.slots} slots, "
+            f"{self._chat.format_name} tool calls"
+        )
+
+    def prepare(self, body: Json, endpoint: str) -> Order:
+        """All that can refuse a request, and all that can take long. Any thread may call it."""
+        request = read_request(body, endpoint, Request)
+        request.check()
+        grammar = guide = turn = None
+        if constraint := constraint_in(body):
+            refuse_if_too_intricate(constraint.grammar, constraint.param)
+            grammar = json.dumps({"grammars": [constraint.grammar]})
+            guide = self._grammars.compile(grammar, constraint.param, constraint.is_spelt_out)
+        if endpoint == "chat":
+            messages = body.get("messages")
+            if isinstance(messages, list) and len(messages) > self.layout.context:
+                raise self._prompts.too_long("messages", f"there are {len(messages)} messages")
+            refuse_if_too_intricate(body.get("tools"), "tools")
+            turn = self._chat.prepare(body, constraint and constraint.grammar)
+            if turn.grammar not in (None, grammar):
+                param = constraint.param if constraint and not turn.plan.calls else "tools"
+                is_spelt_out = bool(
+                    constraint and constraint.is_spelt_out and not turn.plan.must_call
+                )
+                guide = self._grammars.compile(str(turn.grammar), param, is_spelt_out)
+        given, param = (turn.prompt, "messages") if turn else (body.get("prompt"), "prompt")
+        demanded = (request.ignore_eos and request.limit) or request.min_tokens
+        prompts = self._prompts.read(given, param, reply=demanded or int(request.limit != 0))
+        if len(prompts) * (request.n or 1) > MOST_PROMPTS:
+            message = f"n times the number of prompts must be at most {MOST_PROMPTS}"
+            raise Reject(message, param="n")
+        return Order(request, prompts, self._sampling(request), guide, turn)
+
+    def _sampling(self, request: Request) -> Sampling:
+        given = {each.name: getattr(request, each.name) for each in dataclasses.fields(Sampling)}
+        given["logit_bias"] = {
+            self._prompts.token_id(token, "logit_bias"): BANNED if bias is False else bias
+            for token, bias in dict(request.logit_bias or ()).items()
+        }
+        settings = {name: value for name, value in given.items() if value is not None}
+        return dataclasses.replace(self._defaults, **settings)
+
+    async def answer(
+        self, http: web.BaseRequest, order: Order, client: Client
+    ) -> web.StreamResponse | Json:
+        request, vocabulary = order.request, self._model.vocabulary
+        shape = Shape(
+            vocabulary,
+            self._model.options.model_id,
+            chat=order.turn is not None,
+            streamed=bool(request.stream),
+            logprobs=request.alternatives is not None,
+        )
+        generation = Generation(order, client, vocabulary, self.layout, self._scheduler.submit)
+        try:
+            if request.stream:
+                options = request.stream_options or StreamOptions()
+                return await _stream(http, generation, shape, options, client)
+            return await _whole(generation, shape, request, client) | {"usage": generation.usage}
+        finally:
+            generation.abandon()
+
+
+def _chat(model: Model) -> Chat:
+    source = model.metadata("tokenizer.chat_template")
+    if override := model.options.chat_template:
+        source = override.read_text(encoding="utf-8-sig", errors="replace")
+    chat = Chat(source, model.vocabulary, model.options.chat_template_kwargs)
+    if override and chat.problem:
+        raise StartupError(f"{override}: {chat.problem}")
+    return chat
+
+
+def _deliver(reports: Reports) -> None:
+    for job, progress in reports:
+        job.report(progress)
+
+
+def _entries(part: Part) -> int:
+    return sum([1 + len(each.score.top) for each in part.scored if each.score])
+
+
+async def _whole(generation: Generation, shape: Shape, request: Request, client: Client) -> Json:
+    parts, entries = [], 0
+    while not generation.is_finished:
+        parts.append(part := await generation.next_part())
+        entries += 1 + (_entries(part) if part.scored else 0)
+        if request.echo and part.deltas:
+            entries += len(part.deltas[0]["content"]) // 64  # About an entry's memory.
+        if entries > _MOST_ENTRIES:
+            message = f"The reply has over {_MOST_ENTRIES} tokens and logprobs; stream it instead."
+            raise Reject(message, param="stream", code="reply_too_large")
+    return await client.run(shape.whole, parts) if entries > _FEW_ENTRIES else shape.whole(parts)
+
+
+async def _stream(
+    http: web.BaseRequest,
+    generation: Generation,
+    shape: Shape,
+    options: StreamOptions,
+    client: Client,
+) -> web.StreamResponse:
+    def frame(chunk: Json, with_usage: bool | None = options.continuous_usage_stats) -> bytes:
+        if with_usage:
+            chunk["usage"] = generation.usage
+        return Event(json=chunk)._encode()
+
+    response = web.StreamResponse(
+        headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+    )
+    ready: list[bytes] = []
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(http)
+        try:
+            while not generation.is_finished:
+                if ready and (len(ready) > _MOST_UNSENT or not generation.has_more_ready):
+                    await response.write(b"".join(ready))
+                    ready.clear()
+                part = await generation.next_part()
+                is_long = part.scored and _entries(part) > _FEW_ENTRIES
+                chunks = await client.run(shape.chunks, part) if is_long else shape.chunks(part)
+                ready += map(frame, chunks)
+            if options.include_usage:
+                ready.append(frame({**shape.envelope, "choices": []}, with_usage=True))
+            ready.append(DONE)
+        except Failure as failure:
+            ready.append(frame(failure.json, with_usage=False))
+        await response.write_eof(b"".join(ready))
+    return response

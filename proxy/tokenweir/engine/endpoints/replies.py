@@ -1,0 +1,111 @@
+"""The JSON of chat and completions replies, whole or as chunks."""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tokenweir.engine.endpoints.choice import Part, Scored
+from tokenweir.engine.llama.vocabulary import Vocabulary
+
+Json = dict[str, Any]
+
+
+class Shape:
+    def __init__(
+        self, vocabulary: Vocabulary, model_id: str, chat: bool, streamed: bool, logprobs: bool
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._chat = chat
+        self._logprobs = logprobs
+        self._opened: set[int] = set()
+        kind = "chat.completion.chunk" if streamed else "chat.completion"
+        self.envelope = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{os.urandom(12).hex()}",
+            "object": kind if chat else "text_completion",
+            "created": int(time.time()),
+            "model": model_id,
+        }
+
+    def chunks(self, part: Part) -> list[Json]:
+        deltas = part.deltas or ([{}] if part.scored else [])
+        if self._chat and part.choice not in self._opened and (deltas or part.finish_reason):
+            self._opened.add(part.choice)
+            # On its own, since openai-python counts a first chunk's logprobs twice.
+            deltas = [{"role": "assistant", "content": ""}, *deltas]
+        choices = [self._choice(part.choice, "delta", delta) for delta in deltas]
+        if part.scored:
+            choices[-1]["logprobs"] = self._describe(part.scored)
+        if part.finish_reason:
+            choices.append(self._choice(part.choice, "delta", {}, part.finish_reason))
+        return [{**self.envelope, "choices": [choice]} for choice in choices]
+
+    def whole(self, parts: Iterable[Part]) -> Json:
+        by_choice: dict[int, list[Part]] = {}
+        for part in parts:
+            by_choice.setdefault(part.choice, []).append(part)
+        choices = []
+        for index, own in sorted(by_choice.items()):
+            message = _message([delta for part in own for delta in part.deltas])
+            choices.append(self._choice(index, "message", message, own[-1].finish_reason))
+            if self._logprobs:
+                choices[-1]["logprobs"] = self._describe([s for part in own for s in part.scored])
+        return {**self.envelope, "choices": choices}
+
+    def _choice(self, index: int, member: str, said: Json, reason: str | None = None) -> Json:
+        if self._chat:
+            return {"index": index, member: said, "logprobs": None, "finish_reason": reason}
+        text = said.get("content", "")
+        return {"index": index, "text": text, "logprobs": None, "finish_reason": reason}
+
+    def _describe(self, scored: Sequence[Scored]) -> Json:
+        if self._chat:
+            content = [
+                self._entry(token, score.logprob)
+                | {"top_logprobs": [self._entry(*each) for each in score.top]}
+                for token, score, _ in scored
+                if score
+            ]
+            return {"content": content, "refusal": None}
+        return {
+            "tokens": [self._name(each.token) for each in scored],
+            "token_logprobs": [each.score and each.score.logprob for each in scored],
+            "top_logprobs": [
+                score and {self._name(t): p for t, p in [*score.top, (token, score.logprob)]}
+                for token, score, _ in scored
+            ],
+            "text_offset": [each.offset for each in scored],
+        }
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        data = list(self._vocabulary.spelling(token))
+        return {"token": self._name(token), "logprob": logprob, "bytes": data}
+
+    def _name(self, token: int) -> str:
+        # Escapes keep apart the tokens that are pieces of a character.
+        return self._vocabulary.spelling(token).decode(errors="backslashreplace")
+
+
+def _message(deltas: list[Json]) -> Json:
+    """The deltas of one choice, joined."""
+    message: Json = {"role": "assistant", "content": _joined(deltas, "content")}
+    if reasoning := _joined(deltas, "reasoning_content"):
+        message["reasoning_content"] = reasoning
+    calls: dict[int, list[Json]] = {}
+    for delta in deltas:
+        for piece in delta.get("tool_calls", ()):
+            calls.setdefault(piece["index"], []).append(piece)
+    if calls:
+        message["content"] = message["content"] or None
+        message["tool_calls"] = [_call(pieces) for pieces in calls.values()]
+    return message
+
+
+def _call(pieces: list[Json]) -> Json:
+    first, arguments = pieces[0], _joined([piece["function"] for piece in pieces], "arguments")
+    function = {"name": first["function"]["name"], "arguments": arguments}
+    return {"id": first["id"], "type": first["type"], "function": function}
+
+
+def _joined(deltas: list[Json], name: str) -> str:
+    return "".join([delta.get(name, "") for delta in deltas])

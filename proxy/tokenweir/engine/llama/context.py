@@ -1,0 +1,178 @@
+"""A llama.cpp context: tokens in, logits or embeddings out. One thread alone may use it."""
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from llama_cpp import llama_cpp
+from numpy.typing import NDArray
+
+from tokenweir.engine.llama import bindings
+from tokenweir.engine.llama.model import Model
+from tokenweir.util.errors import StartupError
+
+#: How many of its best logits come back for a sequence that is shortlisted on the device.
+SHORTLIST = 128
+_NO_ROOM = 1
+_KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # From enum ggml_type.
+_FLASH_ATTENTION = {
+    "auto": llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
+_AT_INDEX = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
+_logits = bindings.bind("llama_get_logits", ctypes.c_void_p, ctypes.c_void_p)
+_best_logits = bindings.bind("llama_get_sampled_logits_ith", *_AT_INDEX)
+_best_tokens = bindings.bind("llama_get_sampled_candidates_ith", *_AT_INDEX)
+_embedding = bindings.bind("llama_get_embeddings_seq", *_AT_INDEX)
+
+
+@dataclass(frozen=True)
+class Layout:
+    #: The most tokens of one request.
+    context: int
+    #: The tokens that the KV cache holds, for all sequences together.
+    capacity: int
+    #: How many sequences run at once.
+    slots: int
+    #: The most tokens in one step.
+    step_tokens: int
+    #: How many sequences there can be, running or cached.
+    ids: int
+    #: How many of those, from 0, have their logits shortlisted on the device.
+    shortlisting_ids: int = 0
+
+    @property
+    def step_outputs(self) -> int:
+        """The most tokens of a step that can have logits."""
+        return min(max(self.ids, 64), self.step_tokens)
+
+
+class Context:
+    def __init__(self, model: Model, layout: Layout) -> None:
+        self.model = model
+        self.layout = layout
+        self.handle = _create(model, layout)
+        self._memory = llama_cpp.llama_get_memory(self.handle)
+        self._tokens, self._positions, self._ids = array("i"), array("i"), array("i")
+        #: Where each token that will have logits stands in the step.
+        self.outputs: list[int] = []
+
+    def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> int:
+        """Put a sequence's next tokens in the coming step, with logits for the last `outputs`.
+
+        Returns the row of logits that the first of those will have.
+        """
+        if not self._tokens:
+            self.outputs = []
+        row, count = len(self.outputs), len(tokens)
+        self._tokens.extend(tokens)
+        self._positions.extend(range(position, position + count))
+        self._ids.extend([sequence] * count)
+        end = len(self._tokens)
+        self.outputs.extend(range(end - outputs, end))
+        return row
+
+    def start_step(self) -> bool:
+        """False if the cache had no room. A GPU works on after this returns."""
+        count = len(self._tokens)
+        wanted = np.zeros(count, np.int8)
+        wanted[self.outputs] = 1
+        ones = np.ones(count, np.int32)
+        # Each token points to a list of its sequences, which here is one long.
+        id_lists = self._ids.buffer_info()[0] + 4 * np.arange(count, dtype=np.intp)
+        batch = llama_cpp.llama_batch(n_tokens=count)
+        addresses = {
+            "token": self._tokens.buffer_info()[0],
+            "pos": self._positions.buffer_info()[0],
+            "n_seq_id": ones.ctypes.data,
+            "seq_id": id_lists.ctypes.data,
+            "logits": wanted.ctypes.data,
+        }
+        for name, address in addresses.items():
+            setattr(batch, name, ctypes.cast(address, type(getattr(batch, name))))
+        status = llama_cpp.llama_decode(self.handle, batch)
+        del self._tokens[:], self._positions[:], self._ids[:]
+        if status not in (0, _NO_ROOM):
+            raise RuntimeError(
+                f"llama.cpp failed to decode ({status}): {bindings.failure_reason()}"
+            )
+        return not status
+
+    def finish_step(self) -> None:
+        """Wait for the GPU here, where the GIL is free."""
+        llama_cpp.llama_synchronize(self.handle)
+
+    def step(self) -> None:
+        if not self.start_step():
+            raise RuntimeError("the KV cache has no room for a step")
+        self.finish_step()
+
+    def logits(self) -> NDArray[np.float32]:
+        """A row for each output, good until the next step. Shortlisted rows hold nothing."""
+        shape = (len(self.outputs), self.model.vocabulary.size)
+        return bindings.view(_logits(self.handle), shape, np.float32)
+
+    def shortlists(self, rows: list[int]) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """The best tokens of these rows, in no order, and their logits."""
+        shape = (len(self.outputs), self.model.vocabulary.size)
+        known, rows_before = self.outputs[rows[0]], 4 * shape[1] * rows[0]
+        tokens = bindings.view(_best_tokens(self.handle, known) - rows_before, shape, np.int32)
+        logits = bindings.view(_best_logits(self.handle, known) - rows_before, shape, np.float32)
+        return tokens[rows, :SHORTLIST], logits[rows, :SHORTLIST]
+
+    def embedding(self, sequence: int) -> NDArray[np.float32]:
+        width = llama_cpp.llama_model_n_embd_out(self.model.handle)
+        return bindings.view(_embedding(self.handle, sequence), (width,), np.float32)
+
+    def copy(self, source: int, target: int) -> None:
+        """The two then share the cells; nothing is copied."""
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def cut(self, sequence: int, length: int) -> bool:
+        """Keep only the first tokens. A recurrent state refuses, unless that is none."""
+        return not self._memory or llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1)
+
+    def shortest_cut(self, sequence: int) -> int:
+        """A sliding window forgets old tokens, and a cut must leave the window whole."""
+        window = self.model.window
+        oldest = window and llama_cpp.llama_memory_seq_pos_min(self._memory, sequence)
+        return oldest + window if oldest > 0 else 0
+
+    def bytes_of(self, sequence: int) -> int:
+        return int(llama_cpp.llama_state_seq_get_size(self.handle, sequence))
+
+    def close(self) -> None:
+        llama_cpp.llama_free(self.handle)
+
+
+def _create(model: Model, layout: Layout) -> llama_cpp.llama_context_p:
+    options, settings = model.options, llama_cpp.llama_context_default_params()
+    # One cache for all, so that sequences can share cells and a long one can borrow room.
+    settings.kv_unified = True
+    # The smaller kind cannot reuse a cell that sequences share, and so may run out unforeseen.
+    settings.swa_full = True
+    settings.n_ctx = layout.capacity
+    settings.n_seq_max = layout.ids
+    settings.n_batch = settings.n_ubatch = layout.step_tokens
+    settings.n_outputs_max = 0 if model.embeds else layout.step_outputs
+    settings.n_threads = settings.n_threads_batch = model.threads
+    settings.type_k = settings.type_v = _KV_TYPES[options.kv_type]
+    settings.flash_attn_type = _FLASH_ATTENTION[options.flash_attention]
+    settings.embeddings, settings.pooling_type = model.embeds, model.pooling
+    settings.op_offload = bool(model.gpus)
+    settings.no_perf = True
+    handle: llama_cpp.llama_context_p = llama_cpp.llama_init_from_model(model.handle, settings)
+    if not handle:
+        raise StartupError(
+            f"cannot set up a {options.kv_type} KV cache of {layout.capacity} tokens: "
+            f"{bindings.failure_reason()}"
+        )
+    # Set for good: a change of sampler makes llama.cpp plan and allocate its graph anew.
+    for sequence in range(layout.shortlisting_ids):
+        chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+        llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init_top_k(SHORTLIST))
+        llama_cpp.llama_set_sampler(handle, sequence, chain)
+    return handle

@@ -1,0 +1,103 @@
+"""Fit the context, the KV cache and the slots to the model and to the memory there is."""
+
+import logging
+from dataclasses import dataclass
+
+from tokenweir.config.engine import EngineOptions
+from tokenweir.engine.llama.context import Context, Layout
+from tokenweir.engine.llama.model import Model
+from tokenweir.util.errors import StartupError
+
+log = logging.getLogger("tokenweir")
+_MOST_IDS = 256  # llama.cpp's own limit.
+_CELL_PADDING = 256  # llama.cpp rounds the cache up to this.
+_LEAST_CONTEXT = 1024
+_LONGEST_EMBEDDED = 8192
+# The rest is for llama.cpp's working buffers, other models and the machine's other work.
+_SHARE_OF_MEMORY = 0.5
+
+
+@dataclass(frozen=True)
+class _Aims:
+    """What is worth having where memory is no object."""
+
+    context: int
+    slots: int
+    tokens_a_slot: int
+    step_tokens: int
+
+
+_ON_CPU = _Aims(context=32_768, slots=8, tokens_a_slot=2048, step_tokens=256)
+_ON_GPU = _Aims(context=131_072, slots=32, tokens_a_slot=4096, step_tokens=1024)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """How a model remembers a sequence."""
+
+    bytes_a_token: int
+    #: What a sequence takes whatever its length: a recurrent state.
+    bytes_a_sequence: int
+    can_cut: bool
+
+
+def measure_memory(model: Model) -> Memory:
+    """By trial, since architectures differ in ways that no metadata sums up."""
+    trial = Context(model, Layout(context=8, capacity=8, slots=1, step_tokens=8, ids=1))
+    sizes = []
+    for position in (0, 4):
+        trial.add(0, position, [0] * 4, outputs=1)
+        trial.step()
+        sizes.append(trial.bytes_of(0))
+    a_token = (sizes[1] - sizes[0]) // 4
+    memory = Memory(a_token, sizes[0] - 4 * a_token, can_cut=trial.cut(0, 2))
+    trial.close()
+    return memory
+
+
+def plan(options: EngineOptions, trained: int, memory: Memory, free: int, on_gpu: bool) -> Layout:
+    """What the options set stands, and the rest is as large as is useful and fits."""
+    aims = _ON_GPU if on_gpu else _ON_CPU
+    budget = int(free * _SHARE_OF_MEMORY)
+    # Sequences beyond the running ones hold cached prefixes, and are free unless recurrent.
+    ids_a_slot = 4 if memory.can_cut else 2
+    a_slot = ids_a_slot * memory.bytes_a_sequence
+    affordable = aims.slots if memory.can_cut else budget // 2 // max(1, a_slot)
+    slots = options.slots or max(1, min(aims.slots, affordable))
+    ids = min(max(ids_a_slot * slots, 4), _MOST_IDS)
+    # Each cell also takes a column of the attention mask.
+    a_cell = memory.bytes_a_token + 4 * aims.step_tokens
+    fitting = max(_LEAST_CONTEXT, (budget - ids * memory.bytes_a_sequence) // a_cell)
+    fitting = options.cache_tokens or fitting // _CELL_PADDING * _CELL_PADDING
+    context = options.context or min(trained, aims.context, fitting)
+    useful = max(context, slots * min(context, aims.tokens_a_slot))
+    capacity = options.cache_tokens or max(context, min(useful, fitting))
+    padded = -(-capacity // _CELL_PADDING) * _CELL_PADDING
+    step_tokens = min(max(aims.step_tokens, 2 * slots), padded)
+    shortlisting = slots if on_gpu and memory.can_cut else 0
+    return Layout(context, capacity, slots, step_tokens, ids, shortlisting)
+
+
+def context_for_generating(model: Model, memory: Memory) -> Context:
+    options, trained, free = model.options, model.trained_context, model.free_memory
+    if (options.context or 0) > trained:
+        log.warning("The model was trained on %d tokens; expect nonsense past that", trained)
+    # Working buffers can outgrow their share, above all without flash attention.
+    layouts = (plan(options, trained, memory, free >> n, bool(model.gpus)) for n in range(8))
+    for layout in dict.fromkeys(layouts):
+        try:
+            return Context(model, layout)
+        except StartupError as error:
+            problem = error
+    raise StartupError(f"{problem}; if memory is short, lower context, cache_tokens or slots")
+
+
+def context_for_embedding(model: Model) -> Context:
+    """An input is computed in one step, since its tokens may attend to later ones."""
+    options = model.options
+    context = options.context or min(model.trained_context, _LONGEST_EMBEDDED)
+    if context > model.trained_context:
+        raise StartupError(f"context is {context}, but the model has {model.trained_context}")
+    step_tokens = max(context, 2048 if model.gpus else 512)
+    slots = options.slots or 64
+    return Context(model, Layout(context, step_tokens, slots, step_tokens, ids=slots))

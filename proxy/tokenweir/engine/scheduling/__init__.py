@@ -1,0 +1,1 @@
+"""The thread that batches, decodes and samples."""

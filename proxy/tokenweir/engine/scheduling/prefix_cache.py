@@ -1,0 +1,190 @@
+"""What the KV cache holds: whose tokens, which cells they share, and what to give up for room."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenweir.engine.llama.context import Context
+
+# Trimming in pieces spares a call into llama.cpp for every token.
+_TRIM = 64
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """One of llama.cpp's sequences. It is busy with a request, or idle and kept for its prefix."""
+
+    id: int
+    #: Only ever appended to. A busy lane's include those still to be computed.
+    tokens: "array[int]"
+    #: Only lanes with the same salt share anything.
+    salt: object
+    #: How many of `tokens` are in the cache.
+    held: int = 0
+    is_busy: bool = False
+    #: Lengths at which a step must end, so that others can branch off there.
+    pauses: set[int] = field(default_factory=set)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.held
+
+
+class Match(NamedTuple):
+    lane: Lane | None = None
+    length: int = 0
+
+
+class Lookup(NamedTuple):
+    #: The most that can be reused now.
+    ready: Match
+    #: The most that can be reused once a busy lane has computed it.
+    coming: Match
+    #: The longest prefix that any lane has in common, reusable or not.
+    common: int
+
+
+class PrefixCache:
+    def __init__(self, context: Context, can_cut: bool) -> None:
+        layout = context.layout
+        self._context = context
+        self.can_cut = can_cut
+        self._capacity = layout.capacity
+        self._busy: list[Lane] = []
+        #: Least recently used first.
+        self._idle: list[Lane] = []
+        self._shortlisting = layout.shortlisting_ids
+        self._free_shortlisting_ids = set(range(layout.shortlisting_ids))
+        self._free_ids = set(range(layout.shortlisting_ids, layout.ids))
+        #: For each two lanes, how many of their first cells are the very same ones.
+        self._shared = np.zeros((layout.ids, layout.ids), np.int64)
+        #: Cells in use. Whoever makes a lane hold more adds to this.
+        self.used = 0
+
+    def look_up(self, tokens: "array[int]", salt: object) -> Lookup:
+        wanted = np.array(tokens, np.int32)
+        ready, coming, longest = Match(), Match(), 0
+        for lane in self._busy + self._idle:
+            if lane.salt != salt:
+                continue
+            known = len(lane.tokens) if lane.is_busy else lane.held
+            common = _common_length(wanted, lane.tokens, known)
+            longest = max(longest, common)
+            if common > max(lane.held, coming.length):
+                coming = Match(lane, common)
+            length = min(common, lane.held)
+            if length > ready.length and self._can_end_at(lane, length):
+                ready = Match(lane, length)
+        return Lookup(ready, coming, longest)
+
+    def _can_end_at(self, lane: Lane, length: int) -> bool:
+        if length == lane.held:
+            return True
+        return self.can_cut and length >= self._context.shortest_cut(lane.id)
+
+    def would_fit(self, tokens: int, reused: Match) -> bool:
+        """Whether a lane of this many tokens fits beside the busy ones, all their prompts in."""
+        ids = [lane.id for lane in self._busy]
+        needed = tokens + sum(len(lane.tokens) for lane in self._busy)
+        needed -= int(np.tril(self._shared[np.ix_(ids, ids)]).max(axis=1, initial=0).sum())
+        if reused.lane in self._busy:
+            needed -= reused.length
+        elif reused.lane is not None:
+            needed -= min(reused.length, self._shared[reused.lane.id, ids].max(initial=0))
+        return needed <= self._capacity
+
+    def open(self, tokens: "array[int]", salt: object, reused: Match, shortlisting: bool) -> Lane:
+        source = reused.lane
+        if source in self._idle:
+            self._idle.remove(source)
+            self._idle.append(source)
+        new_id = self._free_shortlisting_ids.pop() if shortlisting else self._take_id()
+        lane = Lane(new_id, tokens, salt, is_busy=True)
+        if source is not None:
+            self._share(source, lane, reused.length)
+        self._busy.append(lane)
+        return lane
+
+    def close(self, lane: Lane) -> None:
+        """The request is done with the lane. What it computed stays for others."""
+        self._busy.remove(lane)
+        lane.is_busy = False
+        if lane.id < self._shortlisting:
+            self.keep_copy(lane)
+            self._drop(lane)
+        else:
+            self._keep(lane)
+
+    def keep_copy(self, lane: Lane) -> None:
+        """Keep the lane as it is now. A recurrent state has no other way back to this point."""
+        copy = Lane(self._take_id(), lane.tokens, lane.salt)
+        self._share(lane, copy, lane.held)
+        self._keep(copy)
+
+    def _keep(self, lane: Lane) -> None:
+        """Of two lanes of which one can stand in for the other, only that one stays."""
+        shared = self._shared[lane.id].tolist()
+        for other in self._idle.copy():
+            if shared[other.id] == other.held and self._can_end_at(lane, other.held):
+                self._idle.remove(other)
+                self._drop(other)
+            elif shared[other.id] == lane.held and self._can_end_at(other, lane.held):
+                return self._drop(lane)
+        return self._idle.append(lane) if lane.held else self._drop(lane)
+
+    def make_room(self, cells: int) -> bool:
+        """Give up the stalest idle tokens until this many more fit, or say that they cannot."""
+        while (short := self.used + cells - self._capacity) > 0:
+            if not self._idle:
+                return False
+            lane = self._idle[0]
+            length = lane.held - max(short, _TRIM)
+            if length > self._shared[lane.id].max() and self._can_end_at(lane, length):
+                self._context.cut(lane.id, length)
+                self.used -= lane.held - length
+                lane.held = length
+            else:
+                self._drop(self._idle.pop(0))
+        return True
+
+    def forget_idle(self) -> bool:
+        """Drop every idle lane, and say whether there was any."""
+        idle, self._idle = self._idle, []
+        for lane in idle:
+            self._drop(lane)
+        return bool(idle)
+
+    def _take_id(self) -> int:
+        if not self._free_ids:
+            self._drop(self._idle.pop(0))
+        # The lowest, since llama.cpp batches recurrent sequences only if their ids are adjacent.
+        lowest = min(self._free_ids)
+        self._free_ids.remove(lowest)
+        return lowest
+
+    def _share(self, source: Lane, lane: Lane, length: int) -> None:
+        self._context.copy(source.id, lane.id)
+        if length < source.held and not self._context.cut(lane.id, length):
+            raise RuntimeError("llama.cpp could not cut a sequence")
+        lane.held = length
+        shared = np.minimum(self._shared[source.id], length)
+        shared[source.id] = length
+        self._shared[lane.id] = self._shared[:, lane.id] = shared
+
+    def _drop(self, lane: Lane) -> None:
+        self._context.cut(lane.id, 0)
+        self.used -= lane.held - int(self._shared[lane.id].max())
+        self._shared[lane.id] = self._shared[:, lane.id] = 0
+        is_shortlisting = lane.id < self._shortlisting
+        (self._free_shortlisting_ids if is_shortlisting else self._free_ids).add(lane.id)
+
+
+def _common_length(wanted: np.ndarray, tokens: "array[int]", limit: int) -> int:
+    limit = min(limit, len(wanted))
+    if not limit:
+        return 0
+    differs = wanted[:limit] != np.frombuffer(tokens, np.int32, limit)
+    first = int(differs.argmax())
+    return first if differs[first] else limit

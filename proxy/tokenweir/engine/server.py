@@ -1,0 +1,81 @@
+"""The engine's OpenAI-compatible HTTP, which only the proxy talks to."""
+
+import asyncio
+import threading
+from typing import Any
+
+from aiohttp import web
+
+from tokenweir.config.engine import CLIENT_HEADER, ENDPOINTS
+from tokenweir.engine.clients import Client, Clients
+from tokenweir.engine.endpoints.embed import Embedder
+from tokenweir.engine.endpoints.generate import Generator
+from tokenweir.engine.grammar.constraints import CONSTRAINT_FIELDS
+from tokenweir.engine.grammar.matcher import STACK_SIZE
+from tokenweir.util import jsonio
+from tokenweir.util.errors import Reject
+
+_LONG_BODY = 4096
+_SLOW_TO_PREPARE = frozenset({*CONSTRAINT_FIELDS, "structured_outputs", "tools", "functions"})
+_PREPARE_SECONDS = 60
+# Roughly what a waiting request takes: its connection and jobs, and its body as objects and tokens.
+_BYTES_A_REQUEST, _BYTES_A_BODY_BYTE = 2**16, 16
+
+
+class Api:
+    def __init__(self, service: Generator | Embedder) -> None:
+        self._service: Any = service
+        threading.stack_size(STACK_SIZE)
+        self._clients = Clients()
+
+    async def listen(self, socket_path: str) -> asyncio.Server:
+        # The proxy has applied its own limits already.
+        server = web.Server(
+            self._handle,
+            handler_cancellation=True,
+            access_log=None,
+            max_line_size=2**20,
+            max_field_size=2**20,
+        )
+        self._watching = asyncio.create_task(self._service.watchdog.watch())
+        loop = asyncio.get_running_loop()
+        return await loop.create_unix_server(server, socket_path, backlog=4096)
+
+    async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        if http.path == "/health":
+            if self._service.watchdog.is_stuck:
+                return _json_response({"status": "stuck"}, 503)
+            return _json_response({"status": "ok"})
+        size = _BYTES_A_REQUEST + _BYTES_A_BODY_BYTE * (http.content_length or 0)
+        try:
+            with self._clients.admit(http.headers.get(CLIENT_HEADER, ""), size) as client:
+                order = await self._prepare(await http.content.read(), ENDPOINTS[http.path], client)
+                answer: web.StreamResponse | dict[str, Any]
+                answer = await self._service.answer(http, order, client)
+        except Reject as refusal:
+            response = _json_response(refusal.json, refusal.status)
+            response.headers.update(refusal.headers)
+            return response
+        return _json_response(answer) if isinstance(answer, dict) else answer
+
+    async def _prepare(self, data: bytes, endpoint: str, client: Client) -> object:
+        if endpoint not in self._service.endpoints:
+            does = "makes embeddings" if endpoint != "embeddings" else "generates text"
+            message = f"This model {does}, and cannot answer on the {endpoint} endpoint."
+            raise Reject(message, param="model", code="unsupported_parameter")
+        prepare = self._service.prepare
+        if len(data) <= _LONG_BODY and _SLOW_TO_PREPARE.isdisjoint(body := jsonio.loads(data)):
+            return prepare(body, endpoint)
+        try:
+            async with asyncio.timeout(_PREPARE_SECONDS):
+                return await client.run(lambda: prepare(jsonio.loads(data), endpoint))
+        except TimeoutError:
+            message = (
+                f"The prompt and constraints were not prepared within {_PREPARE_SECONDS} seconds; "
+                "send simpler ones, or fewer at once."
+            )
+            raise Reject(message, 422, code="request_too_complex") from None
+
+
+def _json_response(json: dict[str, Any], status: int = 200) -> web.Response:
+    return web.Response(body=jsonio.dumps(json), status=status, content_type="application/json")

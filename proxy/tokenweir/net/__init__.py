@@ -1,0 +1,1 @@
+"""HTTP and server-sent events, with no knowledge of models."""

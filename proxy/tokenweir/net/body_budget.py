@@ -1,0 +1,114 @@
+"""One budget for all the request and reply bodies that a process holds in memory.
+
+A client may take more only while that leaves room in proportion to what it has. So it fills its
+share and waits, and another client still finds room, however many there are.
+"""
+
+import asyncio
+
+from tokenweir.util.errors import Reject
+
+#: A request up to this size has the deeper reserve of small ones.
+_SMALL = 2**20
+_MOST_WAITING = 256
+#: A reply or an event up to this size is no more than its connection buffers anyway.
+UNCOUNTED = 256 * 1024
+
+
+# The most of the budget that one body counts for, so that any body fits when it is alone.
+_LARGEST = 3 / 8
+# What must stay free, as a part of what the client then holds.
+# Large requests can fill half of the budget, and small ones three quarters. Replies go deepest,
+# since it is by them that requests end.
+_LARGE_REQUEST, _SMALL_REQUEST, _REPLY = 1, 1 / 3, 1 / 8
+
+
+class BodyBudget:
+    def __init__(self) -> None:
+        self.used = 0
+        self._by_client: dict[str, int] = {}
+        self._overdrawn: dict[str, Hold] = {}
+        #: Oldest first, each with the size that it wants and the size that it may come to.
+        self._waiting: dict[asyncio.Future[None], tuple[Hold, int, int]] = {}
+
+    def _change(self, client: str, by: int) -> None:
+        self.used += by
+        if held := self._by_client.get(client, 0) + by:
+            self._by_client[client] = held
+        else:
+            self._by_client.pop(client, None)
+        if by < 0 and self._waiting:
+            for turn, (hold, size, may_reach) in self._waiting.items():
+                if not turn.done() and hold.try_to_grow(size, may_reach):
+                    turn.set_result(None)
+
+
+class Hold:
+    """One body's part of the budget, in bytes."""
+
+    __slots__ = ("_budget", "_client", "_is_reply", "_limit", "_patience", "is_parsed", "size")
+
+    def __init__(
+        self, budget: BodyBudget, client: str, limit: int, patience: float, is_reply: bool = False
+    ) -> None:
+        self._budget = budget
+        self._client = client
+        self._limit = limit
+        self._patience = patience
+        self._is_reply = is_reply
+        self.size = 0
+        #: Parsing can show that a body needs more than it was let in for. So that such bodies do
+        #: not all wait for each other, one of a client's at a time may go as deep as a reply.
+        self.is_parsed = False
+
+    def try_to_grow(self, size: int, may_reach: int = 0) -> bool:
+        """Take `size` in all, if there is room for all that the body may come to.
+
+        Otherwise bodies that arrive together could each take a part, and none could finish.
+        """
+        budget, limit, need = self._budget, self._limit, max(size, may_reach)
+        largest = int(limit * _LARGEST)
+        if (taken := min(size, largest) - self.size) <= 0:
+            return True
+        more = min(need, largest) - self.size
+        free = limit - budget.used - more
+        held = budget._by_client.get(self._client, 0) + more
+        reserve = _REPLY if self._is_reply else _LARGE_REQUEST if need > _SMALL else _SMALL_REQUEST
+        if free < held * reserve:
+            if not self.is_parsed or self._client in budget._overdrawn or free < held * _REPLY:
+                return False
+            budget._overdrawn[self._client] = self
+        self.size += taken
+        budget._change(self._client, taken)
+        return True
+
+    async def grow(self, size: int, may_reach: int = 0) -> None:
+        """As `try_to_grow`, but wait for room, and raise a 503 if none comes."""
+        if self.try_to_grow(size, may_reach):
+            return
+        waiting = self._budget._waiting
+        # Each that waits has a socket's buffers, which the budget does not count.
+        if sum(hold._client == self._client for hold, _, _ in waiting.values()) < _MOST_WAITING:
+            turn = asyncio.get_running_loop().create_future()
+            waiting[turn] = self, size, may_reach
+            try:
+                await asyncio.wait([turn], timeout=self._patience)
+            finally:
+                del waiting[turn]
+            if turn.done():
+                return
+        message = (
+            "The proxy has no memory free for this body now "
+            f"({self._limit / 2**20:g} MiB, body_memory_mib); try again shortly."
+        )
+        raise Reject(message, 503, code="memory_full", headers={"Retry-After": "1"})
+
+    def shrink(self, size: int = 0) -> None:
+        if (change := size - self.size) < 0:
+            self.size = size
+            if not size and self._budget._overdrawn.get(self._client) is self:
+                del self._budget._overdrawn[self._client]
+            self._budget._change(self._client, change)
+
+    def for_reply(self) -> "Hold":
+        return Hold(self._budget, self._client, self._limit, self._patience, is_reply=True)

@@ -1,0 +1,72 @@
+"""Cut the bytes of a stream into events, in linear time wherever the reads happen to end."""
+
+import re
+
+from tokenweir.net.event import CR, Event
+from tokenweir.util.errors import StreamCut
+
+# Atomic, so that one CRLF is never taken for two line ends.
+_BLANK_LINE = re.compile(rb"((?>\r\n|\r|\n){2})")
+
+
+class Framer:
+    def __init__(self, max_event: int) -> None:
+        self._max_event = max_event
+        self._partial = bytearray()
+
+    @property
+    def held(self) -> int:
+        """The size of the event that is not complete yet."""
+        return len(self._partial)
+
+    def feed(self, data: bytes) -> list[Event]:
+        """The events that `data` completes."""
+        partial = self._partial
+        if partial:
+            ends_a_frame = _has_blank_line(bytes(partial[-2:]) + data)
+            partial += data
+            if len(partial) > self._max_event:
+                raise StreamCut(f"The backend sent an event of over {self._max_event} bytes.")
+            if not ends_a_frame:
+                return []
+            data = bytes(partial)
+            partial.clear()
+        if CR in data:
+            *pieces, rest = _BLANK_LINE.split(data)
+            frames = zip(pieces[::2], pieces[1::2], strict=True)
+            events = [Event._from_frame(lines + end) for lines, end in frames]
+        elif data.startswith(b"data: "):
+            whole, blank_line, rest = data.rpartition(b"\n\n")
+            events = Event._from_data_lines(whole[6:].split(b"\n\ndata: ")) if blank_line else []
+        else:
+            *pieces, rest = data.split(b"\n\n")
+            events = [Event._from_frame(lines + b"\n\n") for lines in pieces]
+        partial += rest
+        return events
+
+    def finish(self) -> list[Event]:
+        """What is left when the body has ended: some servers omit the last blank line."""
+        if not self._partial:
+            return []
+        rest = bytes(self._partial)
+        event = Event._from_frame(rest)
+        if event._peek() or event._other_lines:
+            return [Event._from_frame(rest.rstrip(b"\r\n") + b"\n\n")]
+        if event._bytes is None or is_done(event):
+            return [event]
+        raise StreamCut("The backend's stream ended in the middle of an event.")
+
+
+def _has_blank_line(data: bytes) -> bool:
+    return b"\n\n" in data or (CR in data and _BLANK_LINE.search(data) is not None)
+
+
+def is_done(event: Event) -> bool:
+    return event._bytes is not None and event._bytes.startswith(b"[DONE]")
+
+
+def is_keepalive(event: Event) -> bool:
+    """Whether a frame says nothing at all: blank lines, or comments without text."""
+    if event._bytes is not None:
+        return False
+    return not (event.event or event.id or event._other_lines or any(event.comments))

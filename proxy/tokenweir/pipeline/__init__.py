@@ -1,0 +1,1 @@
+"""One request's way through the proxy. Start with `handler`."""

@@ -1,0 +1,129 @@
+"""The client's end of a stream: events that are ready together leave in one write."""
+
+import asyncio
+import time
+import types
+from collections.abc import Coroutine, Generator
+from typing import Any
+
+from aiohttp import web
+
+from tokenweir.net.event import Event
+
+_FULL = 256 * 1024
+_HEARTBEAT_GAP = 0.5
+
+
+class StreamWriter:
+    """It writes to the transport itself, since aiohttp's way needs an await."""
+
+    def __init__(self, request: web.BaseRequest, keepalive: float) -> None:
+        self._request = request
+        self._protocol = request.protocol
+        self._keepalive = keepalive
+        self._loop = asyncio.get_running_loop()
+        self._pieces: list[bytes] = []
+        self._size = 0
+        self._after_id = self._is_chunked = False
+        self._last_with_data = b""
+        #: What the stream is waiting for, or last was.
+        self.awaited: object = None
+        self._written_at = time.monotonic()
+        self._withheld_since: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def open(self, prepared: web.StreamResponse) -> None:
+        self._is_chunked = "Transfer-Encoding" in prepared.headers
+        self._timer = self._loop.call_later(self._keepalive, self._cover_silence)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None
+
+    @property
+    def last_events(self) -> bytes:
+        """The latest that the client has been given, or nothing if it has had only comments."""
+        queued = b"".join(self._pieces)
+        return queued if b"data:" in queued else self._last_with_data
+
+    @property
+    def is_held_up(self) -> bool:
+        return self._protocol.writing_paused
+
+    def put(self, event: Event) -> bool:
+        """Queue an event. True means that the caller should `flush()` before it adds more."""
+        if event._is_one_line and not event._lent:
+            frame: Any = event._bytes
+            self._pieces += (b"data: ", frame, b"\n\n")
+        else:
+            self._pieces.append(frame := event._encode(self._after_id))
+            if event._id is not None:
+                self._after_id = True
+        self._size += len(frame)
+        return self._size > _FULL
+
+    @types.coroutine
+    def writing_at_each_pause(self, work: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+        """Await `work`. Whenever it waits, for a backend or in a plugin, what is queued leaves."""
+        thrown: BaseException | None = None
+        while True:
+            try:
+                self.awaited = awaited = work.send(None) if thrown is None else work.throw(thrown)
+            except StopIteration:
+                return
+            finally:
+                thrown = None
+            if self._pieces:
+                self._write()
+            try:
+                yield awaited
+            except BaseException as error:
+                thrown = error
+
+    async def flush(self) -> None:
+        """Write what is queued, and wait if the client is not keeping up."""
+        self._write()
+        await self._request.writer.drain()
+
+    def note_read(self, now: float) -> bool:
+        """The chain has handled a read. True means that the caller should `flush()`."""
+        if self._pieces or self._written_at > now:
+            self._withheld_since = None
+        elif self._withheld_since is None:
+            self._withheld_since = now
+        elif now - max(self._withheld_since, self._written_at) >= _HEARTBEAT_GAP:
+            # The chain keeps dropping a backend's heartbeat, so stand in for it.
+            self._queue_keepalive()
+        return self._protocol.writing_paused
+
+    def take(self) -> bytes:
+        data = b"".join(self._pieces)
+        self._pieces.clear()
+        self._size = 0
+        return data
+
+    def _write(self) -> None:
+        transport = self._protocol.transport
+        if self._timer is None or not (data := self.take()):
+            return
+        self._written_at = time.monotonic()
+        if b"data:" in data:
+            self._last_with_data = data
+        # A hang-up also cancels the handler, which deals with it.
+        if transport is not None and not transport.is_closing():
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+            if self._protocol.writing_paused:
+                self._size = _FULL  # So that a plugin with events of its own is held up too.
+
+    def _queue_keepalive(self) -> None:
+        self._pieces.append(b":\n" if self._after_id else b":\n\n")
+
+    def _cover_silence(self) -> None:
+        wait = self._written_at + self._keepalive - time.monotonic()
+        if wait <= 0.001:
+            wait = self._keepalive
+            if not self._pieces:
+                self._queue_keepalive()
+            self._write()
+        self._timer = self._loop.call_later(wait, self._cover_silence)

@@ -1,0 +1,1 @@
+"""The hooks, and calling them."""

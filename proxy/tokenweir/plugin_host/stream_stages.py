@@ -1,0 +1,100 @@
+"""The `on_stream` hooks of one exchange, each feeding the next with nothing in between."""
+
+import asyncio
+import inspect
+import logging
+import traceback
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from types import FrameType
+from typing import Any
+
+from tokenweir.core.exchange import Exchange
+from tokenweir.net.event import Event
+from tokenweir.plugin_host.chain import Chain, blame, pass_on_cancellation, timed_out
+from tokenweir.util.errors import Reject
+
+log = logging.getLogger("tokenweir")
+_LOOKS_A_TIMEOUT = 4
+
+
+class StreamStages:
+    def __init__(self, chain: Chain) -> None:
+        self._chain = chain
+        self._generators: list[tuple[str, AsyncGenerator[Event, None]]] = []
+        self._frames: dict[FrameType, str] = {}
+
+    async def connect(
+        self, exchange: Exchange, events: AsyncIterator[Event]
+    ) -> AsyncIterator[Event]:
+        for plugin, call in self._chain.steps["on_stream"]:
+            try:
+                result = call(exchange, events)
+                if result is not events and inspect.iscoroutine(result):
+                    result = await result
+                if result is events:
+                    continue
+                if not isinstance(result, AsyncIterable):
+                    raise TypeError("on_stream must yield events or return an async iterator")
+            except BaseException as error:
+                pass_on_cancellation(error)
+                raise blame(plugin, "on_stream", error) from None
+            generator: Any = result if inspect.isasyncgen(result) else _generator_of(result)
+            events = generator
+            self._generators.append((plugin, generator))
+            self._frames[generator.ag_frame] = plugin
+        return events
+
+    @property
+    def may_hang(self) -> bool:
+        return self._chain.has_own_plugins and bool(self._generators)
+
+    async def in_time(self, work: Awaitable[None], awaited: Callable[[], object]) -> None:
+        """Await `work`, and fail if `awaited` names one and the same wait for the whole timeout."""
+        if (seconds := self._chain.timeout) is None:
+            return await work
+        limit = asyncio.timeout(None)
+        watching = asyncio.create_task(_expire_when_stuck(limit, awaited, seconds))
+        try:
+            async with limit:
+                return await work
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        finally:
+            watching.cancel()
+        raise timed_out(self._chain.suspects("on_stream"), "on_stream", seconds)
+
+    def blame(self, error: BaseException) -> Reject:
+        """An exception passes through every later stage; the innermost one raised it."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        culprits = [self._frames[frame] for frame in frames if frame in self._frames]
+        plugin = culprits[-1] if culprits else self._chain.suspects("on_stream")
+        return blame(plugin, "on_stream", error)
+
+    async def close(self) -> None:
+        self._frames.clear()
+        for plugin, generator in reversed(self._generators):
+            try:
+                # A later plugin may have left a read running in a task of its own.
+                if not getattr(generator, "ag_running", False):
+                    await generator.aclose()
+            except BaseException as error:
+                pass_on_cancellation(error)
+                log.exception("Plugin %s failed while its stream was closed", plugin)
+
+
+async def _expire_when_stuck(
+    limit: asyncio.Timeout, awaited: Callable[[], object], seconds: float
+) -> None:
+    """Looking now and then costs far less than a timeout around each event."""
+    before, looks = None, 0
+    while looks < _LOOKS_A_TIMEOUT:
+        await asyncio.sleep(seconds / _LOOKS_A_TIMEOUT)
+        now = awaited()
+        before, looks = now, looks + 1 if now is before and now is not None else 0
+    limit.reschedule(0)
+
+
+async def _generator_of(events: AsyncIterable[Event]) -> AsyncGenerator[Event, None]:
+    async for event in events:
+        yield event

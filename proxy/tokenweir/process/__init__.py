@@ -1,0 +1,1 @@
+"""Keeping any of our processes responsive: signals, hangs, output and children."""

@@ -1,0 +1,1 @@
+"""The main process: start-up, reloads and workers."""

@@ -1,0 +1,166 @@
+"""Rewrite each text of a stream with a scanner of its own, and send what it held when it ends."""
+
+import io
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenweir.net.event import Event
+from tokenweir.text.deltas import Owner, Piece, read_event
+from tokenweir.text.fields import INCIDENTAL, Kind, Text, incidental_texts
+from tokenweir.text.pacing import SLICE, Feeder, Pacer
+from tokenweir.util.errors import Failure
+
+#: The characters that one stream may make us keep: far more than any model writes in a reply.
+MAX_KEPT = 2**25
+# A lane's objects take about as much memory as this many characters.
+_COST_OF_A_LANE = 2048
+
+
+@dataclass(slots=True, eq=False)
+class _Lane:
+    scanner: Feeder
+    latest: Piece
+    #: What came in and what went out, where closing events will repeat the text.
+    history: tuple[io.StringIO, io.StringIO] | None = None
+    #: What the scanner held after the latest piece.
+    held: int = 0
+
+
+class StreamRewriter:
+    def __init__(self, new_scanner: Callable[[bool], Feeder], kinds: Collection[Kind]) -> None:
+        """`new_scanner` is told whether its text is JSON."""
+        self._new_scanner = new_scanner
+        self._kinds = kinds
+        self._has_incidental_kinds = any(kind in kinds for kind in INCIDENTAL)
+        self._lanes: dict[tuple[Owner, Hashable], _Lane] = {}
+        self._open: dict[Owner, dict[Hashable, _Lane]] = {}
+        # A replacement may differ from call to call, and closing events must agree with the deltas.
+        self._rewritten: dict[tuple[Kind, str], str] = {}
+        self._is_repeating = False
+        self._has_named_events = False
+        self._added = 0
+        self._kept = 0
+        self._pacer = Pacer()
+        self._next_number: int | None = None
+
+    async def push(self, event: Event) -> list[Event]:
+        """The events to send now that `event` has come."""
+        json = event.json
+        if not json:
+            return [event]
+        self._has_named_events = event.event is not None
+        self._is_repeating = str(json.get("type")).startswith("response.")
+        reading = read_event(json)
+        if not reading.pieces and event.is_error:
+            self._open.clear()  # What is held may be most of a match.
+        events = self._close_interrupted(reading.pieces)
+        for piece in reading.pieces:
+            if piece.text.kind in self._kinds:
+                lane, old = self._lane_of(piece), piece.text.value
+                if len(old) > SLICE:
+                    new = await self._pacer.feed(lane.scanner, old, last=False)
+                else:
+                    new = lane.scanner.feed(old, last=False)
+                self._note(lane, old, new)
+                piece.text.value = new
+        for ended in reading.ended:
+            events += self._close_owned_by(ended, reading.pieces)
+        if self._has_incidental_kinds:
+            reading.wholes += incidental_texts(json, event.is_error)
+        for text in reading.wholes:
+            if text.kind in self._kinds:
+                await self._rewrite_whole(text)
+        if self._kept > MAX_KEPT:
+            message = f"The reply is too long to rewrite: over {MAX_KEPT} characters were held."
+            raise Failure(message, 502, code="reply_too_large")
+        self._renumber(json, events)
+        return [*events, event]
+
+    def finish(self) -> list[Event]:
+        """What is still held when a stream ends without saying that its texts have."""
+        events = self._close_owned_by((), [])
+        self._number(events, self._next_number)
+        return events
+
+    def _lane_of(self, piece: Piece) -> _Lane:
+        lane = self._lanes.get((piece.owner, piece.name))
+        if lane is None:
+            lane = _Lane(self._new_scanner(piece.is_json), piece)
+            self._lanes[piece.owner, piece.name] = lane
+            self._kept += _COST_OF_A_LANE
+        lane.latest = piece
+        self._open.setdefault(piece.owner, {})[piece.name] = lane
+        return lane
+
+    def _note(self, lane: _Lane, old: str, new: str) -> None:
+        held = lane.scanner.held
+        self._kept += held - lane.held
+        lane.held = held
+        if self._is_repeating:
+            lane.history = lane.history or (io.StringIO(), io.StringIO())
+            self._kept += lane.history[0].write(old) + lane.history[1].write(new)
+
+    def _close_interrupted(self, pieces: list[Piece]) -> list[Event]:
+        """Chat has no end of reasoning but the answer's start, which must not overtake it."""
+        said = [(piece.owner, piece.text.kind) for piece in pieces]
+        interrupted = {
+            lane: None
+            for owner, _ in said
+            for lane in self._open.get(owner, {}).values()
+            if (kind := lane.latest.text.kind) != "arguments" and (owner, kind) not in said
+        }
+        return self._close(list(interrupted), [])
+
+    def _close_owned_by(self, ended: Owner, present: list[Piece]) -> list[Event]:
+        lanes = [
+            lane
+            for owner, owned in self._open.items()
+            if all(dict(owner).get(name, value) == value for name, value in ended)
+            for lane in owned.values()
+        ]
+        return self._close(lanes, present)
+
+    def _close(self, lanes: list[_Lane], present: list[Piece]) -> list[Event]:
+        events = []
+        for lane in lanes:
+            piece = lane.latest
+            del self._open[piece.owner][piece.name]
+            if not self._open[piece.owner]:
+                del self._open[piece.owner]
+            rest = lane.scanner.feed("", last=True)
+            self._note(lane, "", rest)
+            if lane.history:
+                old, new = (each.getvalue() for each in lane.history)
+                self._remember(piece.text.kind, old, new)
+            if any(piece is each for each in present):
+                piece.text.value += rest
+            elif rest:
+                json = piece.carrier(rest)
+                events.append(
+                    Event(json=json, event=json.get("type") if self._has_named_events else None)
+                )
+        return events
+
+    async def _rewrite_whole(self, text: Text) -> None:
+        old = text.value
+        if (text.kind, old) not in self._rewritten:
+            new = await self._pacer.feed(self._new_scanner(text.is_json), old, last=True)
+            self._remember(text.kind, old, new)
+        text.value = self._rewritten[text.kind, old]
+
+    def _remember(self, kind: Kind, old: str, new: str) -> None:
+        self._rewritten[kind, old] = new
+        self._kept += len(old) + len(new)
+
+    def _renumber(self, json: dict[str, Any], added: list[Event]) -> None:
+        if type(number := json.get("sequence_number")) is int:
+            self._number(added, number + self._added)
+            self._added += len(added)
+            json["sequence_number"] = number + self._added
+            self._next_number = number + self._added + 1
+
+    def _number(self, events: list[Event], first: int | None) -> None:
+        if first is not None:
+            for number, event in enumerate(events, first):
+                event.json["sequence_number"] = number

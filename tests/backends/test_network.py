@@ -1,0 +1,98 @@
+"""TLS, HTTP proxies and the reuse of connections."""
+
+import asyncio
+import os
+import ssl
+
+import pytest
+import trustme
+
+from harness import completion
+from tokenweir.backends.client import common
+from tokenweir.net.proxy_env import proxy_for
+from tokenweir.util.errors import StartupError
+
+pytestmark = pytest.mark.usefixtures("each_client")
+
+
+@pytest.fixture(autouse=True)
+def no_proxies_from_outside(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.mark.parametrize(
+    ("issued_for", "trusted", "status"),
+    [("127.0.0.1", True, 200), ("127.0.0.1", False, 502), ("another.test", True, 502)],
+)
+async def test_https_is_verified(proxy, new_upstream, tmp_path, issued_for, trusted, status):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(issued_for).configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    secure = await new_upstream(tls)
+    backend = {"url": f"https://127.0.0.1:{secure.port}", "ca_file": "ca.pem" if trusted else None}
+    result = await (await proxy(backend=backend)).chat()
+    assert (result.status, len(secure.requests)) == (status, status == 200)
+    assert status == 200 or "certificate is not trusted" in result.error["message"]
+
+
+@pytest.mark.parametrize(
+    ("file", "problem"), [("gone.pem", "cannot read"), ("config.yaml", "no PEM")]
+)
+async def test_a_bad_ca_file_stops_start_up(proxy, file, problem):
+    with pytest.raises(StartupError, match=f"backends.up.ca_file: .*{problem}"):
+        await proxy(backend={"ca_file": file})
+
+
+async def test_the_environments_proxy_is_used_but_not_for_loopback(
+    proxy, upstream, new_upstream, monkeypatch
+):
+    gateway = await new_upstream()
+    gateway.replies(completion("by proxy"))
+    monkeypatch.setenv("HTTP_PROXY", gateway.url.replace("//", "//me:secret@"))
+    # The name is the gateway's to resolve, and the gateway answers by itself.
+    assert b"by proxy" in (await (await proxy(backend={"url": "http://model.invalid"})).chat()).body
+    assert gateway.last.headers["Host"] == "model.invalid"
+    assert gateway.last.headers["Proxy-Authorization"] == "Basic bWU6c2VjcmV0"
+    await (await proxy()).chat()
+    assert (len(gateway.requests), len(upstream.requests)) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("url", "proxied"),
+    [
+        ("http://localhost:1", False),
+        ("http://127.8.0.1", False),
+        ("http://[::1]:1", False),
+        ("http://a.corp.test", False),
+        ("http://notcorp.test", True),
+        ("http://192.0.2.7", False),
+        ("http://198.51.100.7", True),
+        ("http://gpu.test:8001", False),
+        ("https://gpu.test", True),
+    ],
+)
+def test_which_hosts_go_through_the_proxy(monkeypatch, url, proxied):
+    monkeypatch.setenv("all_proxy", "gateway.test:3128")
+    monkeypatch.setenv("NO_PROXY", ".corp.test, 192.0.2.0/24,gpu.test:8001")
+    assert str(proxy_for(url)) == ("http://gateway.test:3128" if proxied else "None")
+
+
+async def test_a_connection_is_given_up_before_servers_close_it(proxy, upstream):
+    client = await proxy()
+    await client.chat()
+    await client.chat()
+    assert common.KEEP_IDLE_CONNECTIONS < 5
+    await asyncio.sleep(common.KEEP_IDLE_CONNECTIONS + 0.2)
+    await client.chat()
+    first, second, late = (seen.peer for seen in upstream.requests)
+    assert first == second != late
+
+
+async def test_a_shorter_keep_alive_that_the_server_announces_is_heeded(proxy, upstream):
+    client = await proxy()
+    upstream.replies(completion(), headers={"Keep-Alive": "timeout=1, max=5"})
+    await client.chat()
+    await asyncio.sleep(0.9)
+    await client.chat()
+    assert upstream.requests[0].peer != upstream.requests[1].peer

@@ -10,6 +10,7 @@ import pytest
 import tokenweir
 from harness import CUT, DONE, FINISH, REQUEST, USAGE, completion, eventually, frame, text
 from tokenweir import Exchange
+from tokenweir.apis.endpoints import Target
 from tokenweir.plugin_host import chain
 from tokenweir.util.errors import StartupError
 
@@ -316,7 +317,7 @@ async def test_two_entries_share_a_series_of_their_own(proxy, plugin):
     ],
 )
 def test_max_output_tokens_follows_the_endpoint(endpoint, body, before, after):
-    exchange = Exchange("POST", "/", endpoint, body=body)
+    exchange = Exchange("POST", Target(endpoint, "/", "/"), body=body)
     assert exchange.max_output_tokens == before
     exchange.max_output_tokens = 5
     assert exchange.body == after

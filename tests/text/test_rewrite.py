@@ -10,6 +10,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from tokenweir import Assembler, Event, Exchange, Reject, Rewrite, TextPlugin, request_texts
+from tokenweir.apis.endpoints import Target
 from tokenweir.testing import (
     CUT,
     assert_same_at_every_split,
@@ -307,7 +308,7 @@ CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "[
     ],
 )
 def test_the_texts_of_a_request(body, expected):
-    texts = request_texts(Exchange("POST", "/", "other", body=body))
+    texts = request_texts(Exchange("POST", Target("other", "/", "/"), body=body))
     assert ", ".join(f"{text.role} {text.kind} {text.value}" for text in texts) == expected
 
 

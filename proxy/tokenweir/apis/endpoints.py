@@ -4,8 +4,11 @@ import functools
 import posixpath
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote, unquote
+
+if TYPE_CHECKING:
+    from tokenweir.apis.base import Api
 
 Endpoint = Literal[
     "chat",
@@ -80,6 +83,12 @@ class Target:
     passthrough: bool = False
     #: The id of the stored response or conversation that the path names.
     stored_id: str | None = None
+
+    @functools.cached_property
+    def api(self) -> "Api":
+        from tokenweir.apis.base import Api
+
+        return Api(self)
 
     @functools.cached_property
     def may_store(self) -> bool:

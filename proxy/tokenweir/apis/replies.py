@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Container
 from typing import Any
 
 from tokenweir.apis.endpoints import Endpoint
@@ -95,14 +96,13 @@ def usage(endpoint: Endpoint, read: int, written: int) -> Json:
     }
 
 
-def as_stream(exchange: Exchange, reply: Json) -> bytes:
-    """The stream that a server would have sent in place of this whole reply."""
-    events = events_of(exchange.endpoint, reply, with_usage=asks_for_usage(exchange))
-    return b"".join(event._encode() for event in events) + stream_ending(exchange.endpoint)
+def as_stream(endpoint: Endpoint, request: Json, reply: Json) -> bytes:
+    events = events_of(endpoint, reply, with_usage=asks_for_usage(request))
+    return b"".join(event._encode() for event in events) + stream_ending(endpoint)
 
 
-def asks_for_usage(exchange: Exchange) -> bool:
-    options = exchange.body.get("stream_options")
+def asks_for_usage(request: Json) -> bool:
+    options = request.get("stream_options")
     return isinstance(options, dict) and bool(options.get("include_usage"))
 
 
@@ -110,10 +110,10 @@ def stream_ending(endpoint: Endpoint) -> bytes:
     return DONE if endpoint in ENDS_WITH_DONE else b""
 
 
-def error_reply(exchange: Exchange, error: Reject) -> Json:
-    is_anthropics = exchange.endpoint == "messages" or (
-        exchange.endpoint in ("tokenize", "models", "other")
-        and ("anthropic-version" in exchange.headers or "/messages/" in exchange.path)
+def error_reply(endpoint: Endpoint, path: str, sent: Container[str], error: Reject) -> Json:
+    is_anthropics = endpoint == "messages" or (
+        endpoint in ("tokenize", "models", "other")
+        and ("anthropic-version" in sent or "/messages/" in path)
     )
     if not is_anthropics:
         return error.json
@@ -122,10 +122,10 @@ def error_reply(exchange: Exchange, error: Reject) -> Json:
     return {"type": "error", "error": details}
 
 
-def error_event(exchange: Exchange, error: Reject, last_sent: bytes) -> Event:
+def error_event(endpoint: Endpoint, path: str, error: Reject, last_sent: bytes) -> Event:
     """`last_sent` holds the last event that the client was given, if any."""
-    json = error_reply(exchange, error)
-    if exchange.endpoint == "responses" or _RESPONSES_STREAM.search(exchange.path):
+    json = error_reply(endpoint, path, (), error)
+    if endpoint == "responses" or _RESPONSES_STREAM.search(path):
         # The AI SDK takes the event only with a number, and with a code that is text.
         numbers = _SEQUENCE_NUMBER.findall(last_sent)
         details = json["error"] | {"code": str(error.code or json["error"]["type"])}

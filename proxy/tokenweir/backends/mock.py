@@ -98,7 +98,7 @@ class MockReplica(Replica):
         patience: float | None = None,
     ) -> UpstreamResponse:
         target = classify(method, path)
-        request = Exchange(method, target.path, target.endpoint, sent)
+        request = Exchange(method, target, sent)
         with contextlib.suppress(ValueError):
             json = jsonio.loads(body) if isinstance(body, bytes) else None
             request.body = json if isinstance(json, dict) else {}
@@ -142,7 +142,9 @@ class MockReplica(Replica):
                 200, json_headers(), [gap * said, jsonio.dumps(reply)], math.inf
             )
         steps: list[Step] = []
-        for event in events_of(request.endpoint, reply, words_of, replies.asks_for_usage(request)):
+        for event in events_of(
+            request.endpoint, reply, words_of, replies.asks_for_usage(request.body)
+        ):
             steps += [gap] if gap and carries_output(event._peek()) else []
             steps.append(event._encode())
         steps += filter(None, [replies.stream_ending(request.endpoint)])

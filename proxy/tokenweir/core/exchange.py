@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 from multidict import CIMultiDict
 
-from tokenweir.apis.endpoints import OUTPUT_LIMIT_FIELDS, Endpoint
+from tokenweir.apis.endpoints import OUTPUT_LIMIT_FIELDS, Endpoint, Target
 from tokenweir.apis.side_effects import has_side_effects
 
 Outcome = Literal["ok", "answered", "rejected", "failed", "cancelled"]
@@ -66,8 +66,7 @@ class Backend:
 class Exchange:
     # Read through properties, so that a plugin which assigns to one is told that it cannot.
     _method: str
-    _path: str
-    _endpoint: Endpoint
+    _target: Target
     headers: CIMultiDict[str] = field(default_factory=CIMultiDict, repr=False)
     #: The request's JSON, or `{}` when it has none.
     body: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -98,11 +97,11 @@ class Exchange:
 
     @property
     def path(self) -> str:
-        return self._path
+        return self._target.path
 
     @property
     def endpoint(self) -> Endpoint:
-        return self._endpoint
+        return self._target.endpoint
 
     @property
     def query(self) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Awaitable
 
 from aiohttp import web
 
-from tokenweir.apis import replies
 from tokenweir.apis.endpoints import Target
 from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
 from tokenweir.backends.reports import list_models
@@ -47,9 +46,7 @@ class RequestHandler:
         self._request = request
         self._target = target
         query = request.raw_path.partition("?")[2]
-        self._exchange = Exchange(
-            request.method, target.path, target.endpoint, request.headers.copy(), _query=query
-        )
+        self._exchange = Exchange(request.method, target, request.headers.copy(), _query=query)
         self._meter = TokenMeter(self._exchange)
         self._delivery = Delivery(config, request, self._exchange, self._meter)
         self._model: str | None = None
@@ -224,7 +221,7 @@ class RequestHandler:
         exchange, reply_headers = self._exchange, headers.for_client(reply.headers)
         if wants_stream(exchange) and not reply.is_error:
             reply_headers["Content-Type"] = "text/event-stream"
-            body = replies.as_stream(exchange, reply.json)
+            body = exchange._target.api.as_stream(exchange.body, reply.json)
         else:
             body = reply._current_bytes() or b""
         return BufferedResponse(reply.status, reply_headers, body)

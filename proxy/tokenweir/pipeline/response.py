@@ -7,7 +7,6 @@ import logging
 from aiohttp import hdrs, web
 from multidict import istr
 
-from tokenweir.apis import replies
 from tokenweir.apis.endpoints import GENERATING
 from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
 from tokenweir.backends.client.response import UpstreamResponse
@@ -141,7 +140,7 @@ class Delivery:
     def _respond(self, reply: Reply, as_stream: bool = False) -> web.Response:
         try:
             body = (
-                replies.as_stream(self._exchange, reply.json)
+                self._exchange._target.api.as_stream(self._exchange.body, reply.json)
                 if as_stream
                 else reply._current_bytes()
             )
@@ -238,7 +237,7 @@ class Delivery:
             return self._begun
         sent = self._with_added(headers.Headers({"Content-Type": "application/json"}))
         sent.update(headers.sendable(headers.Headers(error.headers)))
-        body = jsonio.dumps(replies.error_reply(self._exchange, error))
+        body = jsonio.dumps(self._exchange._target.api.error(error, self._exchange.headers))
         response = web.Response(body=body, status=error.status, headers=sent)
         if error.status == 408:
             response.force_close()

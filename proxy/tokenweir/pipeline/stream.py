@@ -92,7 +92,7 @@ class Relay:
             # Before the last write, which a slow client may hold up: generation stops now.
             self._source[0].close()
             if self.error is not None:
-                writer.put(replies.error_event(self._exchange, self.error, writer.last_events))
+                writer.put(self._exchange._target.api.error_event(self.error, writer.last_events))
             self.ended = True
             writer.close()
             await response.write_eof(writer.take() + (b"" if self.error else self._terminator))

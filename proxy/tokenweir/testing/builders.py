@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenweir.apis import replies
-from tokenweir.apis.endpoints import GENERATING, Endpoint
+from tokenweir.apis.endpoints import GENERATING, Endpoint, Target
 from tokenweir.apis.to_stream import Split, events_of
 from tokenweir.backends.mock import words_of
 from tokenweir.core.exchange import Exchange
@@ -56,7 +56,7 @@ def reply(
     if endpoint not in GENERATING:
         raise ValueError(f"{endpoint} has no reply made of text; give its JSON as a dict")
     whole = replies.text_reply(
-        Exchange("POST", "", endpoint, body={"model": MODEL}, id="test"), text
+        Exchange("POST", Target(endpoint, "", ""), body={"model": MODEL}, id="test"), text
     )
     calls = [
         (f"call_{number}", name, given if isinstance(given, str) else jsonio.dumps(given).decode())

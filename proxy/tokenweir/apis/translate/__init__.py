@@ -1,0 +1,1 @@
+"""Responses and Messages, to and from chat."""

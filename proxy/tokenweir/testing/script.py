@@ -51,7 +51,7 @@ def play(
     if isinstance(script, dict) and not is_stream:
         lines = [jsonio.dumps(script)]
     elif isinstance(script, dict):
-        lines = events_of(request.endpoint, script, words_of, replies.asks_for_usage(request))
+        lines = events_of(request.endpoint, script, words_of, replies.asks_for_usage(request.body))
     else:
         lines = words_of(script) if isinstance(script, str) else script
         if all(isinstance(line, str | Pause | Mishap) for line in lines):
@@ -74,7 +74,7 @@ def _spoken(lines: Sequence[Line], request: Exchange, is_stream: bool) -> list[L
     whole |= replies.usage(request.endpoint, 1, len(pieces))
     if not is_stream:
         return [*(line for line in lines if not isinstance(line, str)), jsonio.dumps(whole)]
-    events = events_of(request.endpoint, whole, lambda _: pieces, replies.asks_for_usage(request))
+    events = events_of(request.endpoint, whole, lambda _: pieces, replies.asks_for_usage(request.body))
     first = next((n for n, event in enumerate(events) if carries_output(event.json)), 1)
     rest = iter(events[first:])
     middle = [next(rest) if isinstance(line, str) else line for line in lines if line]

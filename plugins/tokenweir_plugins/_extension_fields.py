@@ -9,7 +9,6 @@ EXTENSION_FIELDS = frozenset(
     {"ignore_eos", "min_tokens", "top_k", "min_p", "repetition_penalty"}
     | {"guided_decoding_backend", "guided_whitespace_pattern", *GUIDES}
 )
-GENERATING = frozenset({"chat", "completions", "responses", "messages", "native"})
 
 
 def openai_endpoint(exchange: Exchange) -> Endpoint:

@@ -4,7 +4,6 @@ from typing import Literal
 from tokenweir import Exchange, Reject, hookimpl
 from tokenweir_plugins._extension_fields import (
     EXTENSION_FIELDS,
-    GENERATING,
     GUIDES,
     conflict,
     is_off,
@@ -21,7 +20,7 @@ class MergeNvext:
     @hookimpl
     def on_request(self, exchange: Exchange) -> None:
         body = exchange.body
-        if exchange.endpoint not in GENERATING:
+        if not exchange.generates:
             return
         nvext = body.get("nvext")
         if isinstance(nvext, dict) and not EXTENSION_FIELDS.isdisjoint(nvext):

@@ -3,7 +3,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenweir import Event, Exchange, Reply, Stats, TokenMetrics, carries_output, hookimpl
-from tokenweir_plugins._extension_fields import GENERATING
 
 _ANNOTATION = "llm_metrics"
 
@@ -22,7 +21,7 @@ class MetricComments:
     @hookimpl
     def on_response(self, exchange: Exchange, reply: Reply) -> None:
         stats = exchange.stats
-        counted = exchange.endpoint in GENERATING or stats.input_tokens is not None
+        counted = exchange.generates or stats.input_tokens is not None
         if not (counted and self._is_wanted(exchange)) or reply.status >= 300:
             return
         if stats.input_tokens is not None:
@@ -34,7 +33,7 @@ class MetricComments:
 
     @hookimpl
     def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
-        wanted = exchange.endpoint in GENERATING and self._is_wanted(exchange)
+        wanted = exchange.generates and self._is_wanted(exchange)
         return _with_comments(exchange.stats, events) if wanted else events
 
     def _is_wanted(self, exchange: Exchange) -> bool:

@@ -35,14 +35,14 @@ except ModuleNotFoundError:
 log = logging.getLogger("tokenweir")
 Attributes = dict[str, Any]
 
-_GENERATING = {
+_OPERATIONS = {
     "chat": "chat",
     "responses": "chat",
     "messages": "chat",
     "completions": "text_completion",
     "native": "text_completion",
+    **dict.fromkeys(("embeddings", "native_embeddings"), "embeddings"),
 }
-_OPERATIONS = {**_GENERATING, "embeddings": "embeddings", "native_embeddings": "embeddings"}
 _FRACTIONS = ("temperature", "top_p", "frequency_penalty", "presence_penalty")
 # Searching a chunk's text is much cheaper than reading `event.json`, which is then encoded again.
 _MAY_END = re.compile(r'_reason": ?"|"stop_type"|"response\.(?:completed|incomplete)"')
@@ -132,7 +132,7 @@ class Otel:
     @hookimpl(tryfirst=True)
     def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
         spans = self._spans(exchange)
-        if spans and spans.call.is_recording() and exchange.endpoint in _GENERATING:
+        if spans and spans.call.is_recording() and exchange.generates:
             return spans.read_stream(events)
         return events
 
@@ -199,7 +199,7 @@ class _Spans:
     def read_reply(self, reply: Reply) -> None:
         self._was_answered = True
         # Embeddings are left unread: parsing them costs more than the rest of the request.
-        is_read = self._exchange.endpoint in _GENERATING
+        is_read = self._exchange.generates
         if reply.status >= 400:
             _mark_failed(self.call, reply.status)
         elif is_read and reply.is_error:

@@ -17,9 +17,7 @@ class SetParams:
     overrides: dict[str, Any] = field(default_factory=dict)
     caps: dict[str, int | float] = field(default_factory=dict)
     remove: list[str] = field(default_factory=list)
-    endpoints: list[Endpoint] = field(
-        default_factory=lambda: ["chat", "completions", "responses", "messages", "native"]
-    )
+    endpoints: list[Endpoint] | None = None
 
     def __post_init__(self) -> None:
         for option in ("defaults", "overrides", "caps"):
@@ -29,7 +27,8 @@ class SetParams:
 
     @hookimpl
     def on_request(self, exchange: Exchange) -> None:
-        if exchange.endpoint not in self.endpoints:
+        listed = self.endpoints
+        if not (exchange.generates if listed is None else exchange.endpoint in listed):
             return
         body = exchange.body
         for path in self.remove:

@@ -30,24 +30,26 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tokenweir.apis.content import carries_output, choices_of, is_blank
+    from tokenweir.apis.content import choices_of, is_blank
     from tokenweir.apis.endpoints import Endpoint
-    from tokenweir.apis.from_stream import Assembler
+    from tokenweir.apis.shapes import Assembler, carries_output
+    from tokenweir.apis.texts import Text
     from tokenweir.core.exchange import Backend, Exchange, Stats
     from tokenweir.core.reply import Reply
     from tokenweir.net.event import Event
     from tokenweir.plugin_host.hookspecs import hookimpl
     from tokenweir.telemetry.metric_comment import TokenMetrics
     from tokenweir.telemetry.metrics import counter, gauge, histogram
-    from tokenweir.text.fields import Text, request_texts
+    from tokenweir.text.fields import request_texts
     from tokenweir.text.rewrite import Rewrite, TextPlugin
     from tokenweir.util.errors import Reject, StreamCut
     from tokenweir.util.units import Mebibytes, Seconds
 else:
     # Loaded on first use, so that the command handles signals before the slow imports begin.
     _EXPORTS = {
-        "tokenweir.apis.from_stream": ["Assembler"],
-        "tokenweir.apis.content": ["carries_output", "choices_of", "is_blank"],
+        "tokenweir.apis.shapes": ["Assembler", "carries_output"],
+        "tokenweir.apis.texts": ["Text"],
+        "tokenweir.apis.content": ["choices_of", "is_blank"],
         "tokenweir.apis.endpoints": ["Endpoint"],
         "tokenweir.util.errors": ["Reject", "StreamCut"],
         "tokenweir.net.event": ["Event"],
@@ -55,7 +57,7 @@ else:
         "tokenweir.plugin_host.hookspecs": ["hookimpl"],
         "tokenweir.telemetry.metrics": ["counter", "gauge", "histogram"],
         "tokenweir.core.reply": ["Reply"],
-        "tokenweir.text.fields": ["Text", "request_texts"],
+        "tokenweir.text.fields": ["request_texts"],
         "tokenweir.text.rewrite": ["Rewrite", "TextPlugin"],
         "tokenweir.telemetry.metric_comment": ["TokenMetrics"],
         "tokenweir.util.units": ["Mebibytes", "Seconds"],

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenweir import Exchange, Reject, hookimpl
-from tokenweir_plugins._extension_fields import EXTENSION_FIELDS, GENERATING, GUIDES, is_off
+from tokenweir_plugins._extension_fields import EXTENSION_FIELDS, GUIDES, is_off
 from tokenweir_plugins._off_loop import in_thread_if_large
 from tokenweir_plugins.translate_dialect.constraints import (
     FORMAT_HOLDERS,
@@ -29,7 +29,7 @@ class TranslateDialect:
         body, backend = exchange.body, exchange.backend
         # What llama.cpp has as its native endpoints is, for this purpose, a form of completions.
         endpoint = "completions" if exchange.endpoint == "native" else exchange.endpoint
-        if endpoint not in GENERATING or backend is None or not _depends_on_server(body, endpoint):
+        if not exchange.generates or backend is None or not _depends_on_server(body, endpoint):
             return
         constraints = constraints_in(body, endpoint)
         # An API's own fields go to a server that cannot be identified, since most have them.

@@ -1,4 +1,4 @@
-"""What a reply or a chunk of one says: output, an error, or nothing."""
+"""What the choices of a chat or completions reply or chunk say."""
 
 from typing import Any
 
@@ -33,22 +33,6 @@ def choices_of(json: Any) -> list[dict[str, Any]]:
     if not isinstance(choices, list):
         return []
     return [choice for choice in choices if isinstance(choice, dict)]
-
-
-def carries_output(json: Any) -> bool:
-    """Whether a reply or chunk holds something generated: text, reasoning or a tool call."""
-    if not isinstance(json, dict):
-        return False
-    choices = json.get("choices")
-    if isinstance(choices, list):
-        for choice in choices:  # noqa: SIM110 (runs for every token; any() takes twice as long)
-            if isinstance(choice, dict) and choice_has_output(choice):
-                return True
-        return False
-    kind = json.get("type")
-    if isinstance(kind, str) and kind.endswith("delta"):
-        return kind != "message_delta" and bool(json.get("delta"))
-    return bool(json.get("content") or json.get("output"))
 
 
 def choice_has_output(choice: dict[str, Any]) -> bool:

@@ -1,63 +1,36 @@
 """Which endpoint a path names, however it is spelt."""
 
 import functools
+import importlib
+import pkgutil
 import posixpath
 import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote, unquote
 
+from tokenweir import apis
+from tokenweir.apis.base import Api
+from tokenweir.apis.stored import Stored
+
+#: Each class of this folder that names an endpoint.
+APIS: dict[str, type[Api]] = {
+    each.endpoint: each
+    for module in pkgutil.iter_modules(apis.__path__)
+    if not module.ispkg and module.name not in ("endpoints", "shapes", "from_stream")
+    for each in vars(importlib.import_module(f"{apis.__name__}.{module.name}")).values()
+    if isinstance(each, type) and issubclass(each, Api) and "endpoint" in vars(each)
+}
 if TYPE_CHECKING:
-    from tokenweir.apis.base import Api
+    Endpoint = str
+else:
+    Endpoint = Literal[*APIS]
+GENERATING = frozenset(name for name, api in APIS.items() if api.generates)
 
-Endpoint = Literal[
-    "chat",
-    "completions",
-    "embeddings",
-    "responses",
-    "messages",
-    "rerank",
-    "audio",
-    "tokenize",
-    "native",
-    "native_embeddings",
-    "models",
-    "other",
-]
-
-# The fields that bound the output, the usual one first.
-OUTPUT_LIMIT_FIELDS: dict[Endpoint, tuple[str, ...]] = {
-    "chat": ("max_tokens", "max_completion_tokens", "n_predict"),
-    "completions": ("max_tokens", "max_completion_tokens", "n_predict"),
-    "responses": ("max_output_tokens", "max_tokens", "max_completion_tokens", "n_predict"),
-    "messages": ("max_tokens",),
-    "native": ("n_predict", "max_completion_tokens", "max_tokens"),
-}
-GENERATING = frozenset(OUTPUT_LIMIT_FIELDS)
-
-_INFERENCE: dict[str, Endpoint] = {
-    "/chat/completions": "chat",
-    "/completions": "completions",
-    "/embeddings": "embeddings",
-    "/responses": "responses",
-    "/responses/compact": "responses",
-    "/messages": "messages",
-    "/rerank": "rerank",
-    "/reranking": "rerank",
-    "/audio/speech": "audio",
-    "/audio/transcriptions": "audio",
-    "/audio/translations": "audio",
-    "/tts": "audio",
-    "/tokenize": "tokenize",
-    "/detokenize": "tokenize",
-    "/apply-template": "tokenize",
-    "/messages/count_tokens": "tokenize",
-    "/chat/completions/input_tokens": "tokenize",
-    "/responses/input_tokens": "tokenize",
-    "/completion": "native",
-    "/infill": "native",
-    "/embedding": "native_embeddings",
-}
+_BY_PATH = {path: name for name, api in APIS.items() for path in api.paths}
+_BY_BARE_PATH = {path: name for name, api in APIS.items() for path in api.bare_paths}
+# The longest first, since /chat/completions ends like /completions.
+_ENDINGS = sorted(_BY_PATH, key=len, reverse=True)
 # Other APIs' paths that only end like an inference one: Ollama's, and OpenAI's Assistants.
 _LOOKALIKE = re.compile(r"^/api/embeddings$|^(/v1)?/threads/[^/]+/messages$")
 _STORED = re.compile(r"/(?:responses|conversations)(?:;[^/]*)?/([^/]+)", re.IGNORECASE)
@@ -65,11 +38,6 @@ _STORED_CALLS = re.compile(
     r"(GET|DELETE) (/v1)?/responses/[^/]+"
     r"|GET (/v1)?/responses/[^/]+/input_items|POST (/v1)?/responses/[^/]+/cancel"
 )
-# Without /v1, llama.cpp answers these two in its own format.
-_NATIVE_WHEN_BARE: dict[str, Endpoint] = {
-    "/completions": "native",
-    "/embeddings": "native_embeddings",
-}
 
 
 @dataclass(frozen=True)
@@ -85,10 +53,10 @@ class Target:
     stored_id: str | None = None
 
     @functools.cached_property
-    def api(self) -> "Api":
-        from tokenweir.apis.base import Api
-
-        return Api(self)
+    def api(self) -> Api:
+        if self.stored_id is not None:
+            return Stored(self.path, replies_in_json=not self.passthrough)
+        return APIS[self.endpoint](self.path)
 
     @functools.cached_property
     def may_store(self) -> bool:
@@ -101,6 +69,11 @@ class Target:
         return ".." in re.split(r"[/\\;]", unquote(self.wire_path))
 
 
+def usual_path(endpoint: Endpoint) -> str:
+    api = APIS[endpoint]
+    return api.bare_paths[0] if api.bare_paths else f"/v1{api.paths[0]}"
+
+
 @functools.lru_cache(maxsize=256)
 def classify(method: str, raw_path: str) -> Target:
     path = posixpath.normpath("/" + unquote(raw_path).lstrip("/"))
@@ -110,12 +83,12 @@ def classify(method: str, raw_path: str) -> Target:
         if folded in ("/v1/models", "/models") or folded.startswith("/v1/models/"):
             return Target("models", path, raw_path)
     elif method not in ("OPTIONS", "DELETE"):
-        if endpoint := _NATIVE_WHEN_BARE.get(folded) or _INFERENCE.get(bare):
+        if endpoint := _BY_BARE_PATH.get(folded) or _BY_PATH.get(bare):
             return Target(endpoint, folded, folded)
         # Under another prefix, such as Azure's /openai/deployments/NAME, it is still inference.
-        for ending, endpoint in _INFERENCE.items():
+        for ending in _ENDINGS:
             if folded.endswith(ending) and not _LOOKALIKE.search(folded):
-                return Target(endpoint, path, raw_path, passthrough=True)
+                return Target(_BY_PATH[ending], path, raw_path, passthrough=True)
     if stored := _STORED.search(path):
         is_known = _STORED_CALLS.fullmatch(f"{method} {path}")
         wire_path = quote(path) if is_known else raw_path

@@ -70,7 +70,7 @@ def read_counts(json: Json) -> Counts:
         counts = _read_usage(usage)
         return counts._replace(is_of_choice=True) if "timings" in json else counts
     # Moonshot reports each choice by itself.
-    usages = [_object(choice.get("usage")) for choice in choices_of(json)]
+    usages = [as_object(choice.get("usage")) for choice in choices_of(json)]
     if each := [_read_usage(usage) for usage in usages if usage]:
         output = sum(counts.output or 0 for counts in each)
         return each[0]._replace(output=output, is_of_choice=True)
@@ -89,18 +89,18 @@ def running_output(usage: Json) -> int | None:
 
 
 def usage_in(json: Json) -> Json:
-    if usage := _object(json.get("usage") or json.get("usageMetadata")):
+    if usage := as_object(json.get("usage") or json.get("usageMetadata")):
         return usage
     for name in _WRAPPERS:
-        if name in json and (usage := _object(_object(json[name]).get("usage"))):
+        if name in json and (usage := as_object(as_object(json[name]).get("usage"))):
             return usage
-    meta = _object(json.get("meta"))
+    meta = as_object(json.get("meta"))
     return meta if "billed_units" in meta or "tokens" in meta else {}
 
 
 def _read_usage(usage: Json) -> Counts:
     if "billed_units" in usage or "tokens" in usage:  # Cohere's
-        usage = usage | _object(usage.get("billed_units")) | _object(usage.get("tokens"))
+        usage = usage | as_object(usage.get("billed_units")) | as_object(usage.get("tokens"))
     prompt, output, total = _first(usage, _INPUT), _first(usage, _OUTPUT), _first(usage, _TOTAL)
     cached = _detail(usage, _INPUT_DETAILS, "cached_tokens")
     if not cached and (spelt_otherwise := _first(usage, _CACHED)) is not None:
@@ -124,7 +124,7 @@ def _read_usage(usage: Json) -> Counts:
 
 def _read_native(json: Json) -> Counts:
     """As llama.cpp and Ollama report them outside `usage`."""
-    timings = _object(json.get("timings"))
+    timings = as_object(json.get("timings"))
     prompt, cached = _first(json, _INPUT[-2:]), as_count(timings.get("cache_n"))
     if not prompt and (computed := as_count(timings.get("prompt_n"))) is not None:
         prompt = computed + (cached or 0)
@@ -146,6 +146,11 @@ def estimate_chunk(said: Any) -> int:
     if len(text) < SEVERAL_TOKENS:
         return 1
     return len(text.encode(errors="replace")) // BYTES_PER_TOKEN
+
+
+def size_of_output(json: Json) -> int:
+    said = [choice.get("message") or choice.get("text") for choice in choices_of(json)]
+    return len(jsonio.dumps(said or json.get("content") or json.get("output")))
 
 
 def _text_in(said: Any, depth: int = 5) -> str:
@@ -237,10 +242,10 @@ def _first(fields: Json, names: tuple[str, ...]) -> int | None:
 
 def _detail(usage: Json, groups: tuple[str, ...], name: str) -> int | None:
     for group in groups:
-        if group in usage and (count := as_count(_object(usage[group]).get(name))) is not None:
+        if group in usage and (count := as_count(as_object(usage[group]).get(name))) is not None:
             return count
     return None
 
 
-def _object(value: Any) -> Json:
+def as_object(value: Any) -> Json:
     return value if type(value) is dict else {}

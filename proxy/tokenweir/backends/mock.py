@@ -1,20 +1,15 @@
 """A backend that needs no model: it says the prompt back, a word to a token."""
 
 import asyncio
-import base64
 import collections
 import contextlib
-import hashlib
 import math
 import re
-import struct
 from collections.abc import Callable, Iterable
-from typing import Any
 
-from tokenweir.apis import replies
-from tokenweir.apis.content import carries_output
-from tokenweir.apis.endpoints import GENERATING, classify
-from tokenweir.apis.to_stream import events_of
+from tokenweir.apis.endpoints import classify
+from tokenweir.apis.prompts import choices_in
+from tokenweir.apis.shapes import carries_output
 from tokenweir.backends.client.http_client import HttpClient
 from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
 from tokenweir.backends.replica import Replica
@@ -28,10 +23,8 @@ from tokenweir.text.fields import request_texts
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject, StreamCut
 
-Json = dict[str, Any]
 #: Bytes to send, seconds to wait, or something to do.
 Step = bytes | float | Callable[[], None]
-_MAX_CHOICES = 128
 # A prompt of megabytes, said back by every choice, would be gigabytes of chunks.
 _MAX_WORDS = 16_384
 
@@ -106,16 +99,10 @@ class MockReplica(Replica):
         return self.improvise(request) if is_probe else self.answer(request)
 
     def improvise(self, request: Exchange) -> UpstreamResponse:
-        if request.endpoint in GENERATING:
+        if request.generates:
             return self._generate(request)
-        status, json = 200, None
-        if request.endpoint == "embeddings":
-            json = _embeddings(request)
-        elif request.endpoint == "models":
-            json = {"id": self.backend_name, "object": "model", "created": 0, "owned_by": "mock"}
-            if not request.path.startswith("/v1/models/"):
-                json = {"object": "list", "data": [json]}
-        else:
+        status, json = 200, request._target.api.sample_reply(request.body, self.backend_name)
+        if json is None:
             status, json = 404, Reject(f"A mock backend does not serve {request.path}.", 404).json
         return BufferedResponse(status, json_headers(), jsonio.dumps(json))
 
@@ -124,30 +111,25 @@ class MockReplica(Replica):
         text = self._options.reply
         if text is None:
             text = next((each.value for each in reversed(texts) if each.role == "user"), "")
-        wanted = request.body.get("n")
-        choices = min(wanted, _MAX_CHOICES) if isinstance(wanted, int) and wanted > 0 else 1
+        api, choices = request._target.api, choices_in(request.body)
         words, most = words_of(text), _MAX_WORDS // choices
         if request.max_output_tokens is not None:
             most = min(most, request.max_output_tokens)
-        reply = replies.text_reply(request, "".join(words[:most]), is_cut_off=len(words) > most)
-        reply["model"] = reply["model"] or self.backend_name
-        if "choices" in reply:
-            reply["choices"] = [{**reply["choices"][0], "index": n} for n in range(choices)]
+        model = request.body.get("model") or self.backend_name
+        reply = api.text_reply(request.id, model, "".join(words[:most]), len(words) > most)
         said = len(words[:most])
         read = sum(len(each.value.split()) for each in texts)
-        reply |= replies.usage(request.endpoint, read, said * len(reply.get("choices", [reply])))
+        reply |= api.usage(read, said * api.repeat_choice(reply, choices))
         gap = 1 / (self._options.tokens_per_second or math.inf)
         if request.body.get("stream") is not True:
             return ScriptedResponse(
                 200, json_headers(), [gap * said, jsonio.dumps(reply)], math.inf
             )
         steps: list[Step] = []
-        for event in events_of(
-            request.endpoint, reply, words_of, replies.asks_for_usage(request.body)
-        ):
+        for event in api.events(request.body, reply, words_of):
             steps += [gap] if gap and carries_output(event._peek()) else []
             steps.append(event._encode())
-        steps += filter(None, [replies.stream_ending(request.endpoint)])
+        steps += filter(None, [api.terminator])
         return ScriptedResponse(200, stream_headers(), steps, self._idle)
 
 
@@ -162,20 +144,3 @@ def json_headers() -> Headers:
 
 def stream_headers() -> Headers:
     return Headers({"Content-Type": "text/event-stream"})
-
-
-def _embeddings(request: Exchange) -> Json:
-    """Unit vectors that depend on the input alone, and mean nothing."""
-    inputs = request.body.get("input")
-    if not isinstance(inputs, list) or all(isinstance(each, int) for each in inputs):
-        inputs = [inputs]
-    data = []
-    for index, each in enumerate(inputs):
-        numbers = [byte - 127.5 for byte in hashlib.sha256(jsonio.dumps(each)).digest()[:8]]
-        vector: Any = [number / math.hypot(*numbers) for number in numbers]
-        if request.body.get("encoding_format") == "base64":
-            vector = base64.b64encode(struct.pack("<8f", *vector)).decode()
-        data.append({"object": "embedding", "index": index, "embedding": vector})
-    read = sum(len(each.value.split()) for each in request_texts(request))
-    usage = {"prompt_tokens": read, "total_tokens": read}
-    return {"object": "list", "data": data, "model": request.body.get("model"), "usage": usage}

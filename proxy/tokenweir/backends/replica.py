@@ -83,10 +83,10 @@ class Replica:
     async def send(
         self, method: str, target: Target, query: str, sent: Headers, body: bytes | Upload
     ) -> UpstreamResponse:
-        if target.endpoint == "models":
+        if target.api.lists_models:
             return await self._ask_for_models(method, target.wire_path, query, sent, body)
-        if self._api_key and target.endpoint == "messages":
-            sent.setdefault("x-api-key", self._api_key)
+        if self._api_key and target.api.key_header:
+            sent.setdefault(target.api.key_header, self._api_key)
         return await self._request(method, target.wire_path, query, sent, body)
 
     def add_own_headers(self, sent: Headers) -> None:

@@ -72,7 +72,7 @@ class Router:
 
     async def route(self, model: str | None, exchange: Exchange) -> Route:
         route = self.match(model)
-        if route is None and model is None and exchange.endpoint == "other":
+        if route is None and model is None and not exchange._target.api.is_known:
             if self._sole is None:
                 message = (
                     f"There is no {exchange.method} {exchange.path[:200]} here. With several "

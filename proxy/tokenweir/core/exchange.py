@@ -9,8 +9,7 @@ from typing import Any, Literal, Protocol
 
 from multidict import CIMultiDict
 
-from tokenweir.apis.endpoints import OUTPUT_LIMIT_FIELDS, Endpoint, Target
-from tokenweir.apis.side_effects import has_side_effects
+from tokenweir.apis.endpoints import Endpoint, Target
 
 Outcome = Literal["ok", "answered", "rejected", "failed", "cancelled"]
 
@@ -90,6 +89,8 @@ class Exchange:
     _rerouted_to: str | None = field(default=None, repr=False)
     #: Whether `max_tokens` is our choice of spelling, and not the client's.
     _chose_max_tokens: bool = field(default=False, repr=False)
+    #: What the client called, once the request has been translated for `_target`.
+    _client_target: Target | None = field(default=None, repr=False)
 
     @property
     def method(self) -> str:
@@ -104,6 +105,16 @@ class Exchange:
         return self._target.endpoint
 
     @property
+    def client_endpoint(self) -> Endpoint:
+        """What the client spoke. It differs from `endpoint` when the request is translated."""
+        return (self._client_target or self._target).endpoint
+
+    @property
+    def generates(self) -> bool:
+        """Whether the endpoint makes text, and so can stream."""
+        return self._target.api.generates
+
+    @property
     def query(self) -> str:
         """The URL's query as it was sent, without the "?"."""
         return self._query
@@ -111,9 +122,7 @@ class Exchange:
     @property
     def is_repeatable(self) -> bool:
         """Whether a second run of the request, as it is now, would change nothing at a server."""
-        if self.endpoint in ("models", "other"):
-            return self.method in ("GET", "HEAD")
-        return not has_side_effects(self.body)
+        return self._target.api.is_repeatable(self._method, self.body)
 
     @property
     def max_output_tokens(self) -> int | None:
@@ -121,14 +130,15 @@ class Exchange:
 
         Servers differ on which of several fields wins, so this is the largest.
         """
-        limits = self._output_limits()
+        limits = self._target.api.output_limits(self.body)
         largest = max(limits.values(), default=math.inf)
         return None if largest == math.inf else int(largest)
 
     @max_output_tokens.setter
     def max_output_tokens(self, limit: int | None) -> None:
-        limits = self._output_limits()
-        if self.endpoint == "chat" and limits.get("max_tokens") == math.inf:
+        api = self._target.api
+        limits = api.output_limits(self.body)
+        if api.newer_limit_field and limits.get(api.limit_fields[0]) == math.inf:
             self._chose_max_tokens = True
         is_lowered = limit is not None and limit <= max(limits.values(), default=0)
         for name, present in limits.items():
@@ -136,22 +146,6 @@ class Exchange:
                 self.body.pop(name, None)
             elif not is_lowered or present > limit:
                 self.body[name] = limit
-
-    def _output_limits(self) -> dict[str, float]:
-        """The fields that are there, and one that every server reads even if it is not."""
-        # Compacting a conversation takes no limit.
-        names = () if self.path.endswith("/compact") else OUTPUT_LIMIT_FIELDS.get(self.endpoint, ())
-        values = {name: self.body[name] for name in names if self.body.get(name) is not None}
-        is_chats_own = self.endpoint == "chat" and "max_completion_tokens" in values
-        if names and not is_chats_own:
-            # Only llama.cpp has /completion, but other servers take /completions for OpenAI's.
-            usual = "max_tokens" if self.path == "/completions" else names[0]
-            if not (values and usual == "n_predict"):
-                values.setdefault(usual, None)
-        return {
-            name: value if isinstance(value, int | float) and value >= 0 else math.inf
-            for name, value in values.items()
-        }
 
     def reroute(self, model: str) -> None:
         """From `on_request`: send the request to wherever `model` is served. The chain stays."""

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from multidict import CIMultiDict
 
-from tokenweir.apis import replies
 from tokenweir.core.exchange import Exchange
 from tokenweir.net.payload import Payload
 from tokenweir.util import jsonio
@@ -30,7 +29,8 @@ class Reply(Payload):
     @classmethod
     def text(cls, exchange: Exchange, text: str) -> Self:
         """A finished answer that says `text`, in the shape of the exchange's endpoint."""
-        return cls(replies.text_reply(exchange, text))
+        model = exchange.body.get("model") or ""
+        return cls(exchange._target.api.text_reply(exchange.id, model, text))
 
     @property
     def is_error(self) -> bool:

@@ -44,11 +44,12 @@ def check_models(
     key: Key, request: web.BaseRequest, exchange: Exchange, request_body: RequestBody
 ) -> None:
     """Every name that some server might take for the model."""
-    if exchange.endpoint == "other" and request_body.opaque:
+    api = exchange._target.api
+    if not api.is_known and request_body.opaque:
         # Ollama, for one, reads a body as JSON whatever its label.
         message = "This key is limited to some models, so on this path it can send only JSON."
         raise Reject(message, 403, "model", "model_not_allowed")
-    if request_body.model is not None or exchange.endpoint not in ("models", "other"):
+    if request_body.model is not None or api.takes_json:
         key.check(request_body.model)
     # Servers written in Go read JSON's keys in any case.
     others = [value for name, value in exchange.body.items() if name.lower() == "model"]

@@ -7,12 +7,12 @@ that. With a shared cache, a key could guess another's prompt piece by piece.
 import hmac
 from typing import Any
 
-from tokenweir.apis.endpoints import GENERATING
+from tokenweir.apis.endpoints import APIS
 from tokenweir.config.keys import Keys
 from tokenweir.core.exchange import Exchange
 from tokenweir.util import jsonio
 
-ENDPOINTS = GENERATING | {"embeddings", "native_embeddings", "rerank"}
+ENDPOINTS = frozenset(name for name, api in APIS.items() if api.caches_prompts)
 _TENANT = "x-tenant-id"
 _TAKE_A_SALT = frozenset({"tokenweir", "vllm", "vllm-legacy", "vllm-any", "sglang"})
 
@@ -29,7 +29,7 @@ def fields(keys: Keys, exchange: Exchange, dialect: str | None, url: str | None)
     salt = hmac.digest(secret.encode(), jsonio.dumps(["cache salt", name, chosen]), "sha256").hex()
     if tenants:
         exchange.headers[_TENANT] = salt
-    if dialect == "dynamo" and exchange.endpoint in GENERATING:
+    if dialect == "dynamo" and exchange.generates:
         at_root = {"cache_salt": salt} if "cache_salt" in body else {}
         return at_root | {"nvext": nvext | {"cache_salt": salt}}
     # A server that has not said what it is may have a cache. A hosted API would refuse the field.

@@ -1,10 +1,11 @@
 """One request on a client key's account: let in under its quota, and charged at the end."""
 
 import functools
-import re
 from typing import Any
 
-from tokenweir.apis.endpoints import GENERATING, Target
+from tokenweir.apis.endpoints import Target
+from tokenweir.apis.prompts import choices_in, estimate_prompt
+from tokenweir.apis.stored import is_background, is_running, response_in
 from tokenweir.apis.usage import Counts
 from tokenweir.config.keys import Quota
 from tokenweir.config.model import Config
@@ -12,18 +13,8 @@ from tokenweir.core.exchange import Exchange
 from tokenweir.hub.hub import Hub
 from tokenweir.hub.lease import Lease
 from tokenweir.pipeline.services import Services
-from tokenweir.pipeline.unseen_output import Generation, UnseenOutput, is_running, response_in
+from tokenweir.pipeline.unseen_output import Generation, UnseenOutput
 from tokenweir.telemetry.metrics import Metrics
-
-_FREE = ("models", "tokenize", "other")
-_CHARACTERS_A_TOKEN = 4
-_MOST_CHOICES = 128
-_TOKENS_AN_ATTACHMENT = 1000
-_BASE64_START = re.compile(r"data:[\w/+.-]+;base64,|[A-Za-z0-9+/]{2000}")
-_PROMPT_FIELDS = (
-    *("messages", "prompt", "input", "system", "instructions", "tools", "functions", "suffix"),
-    *("query", "documents", "texts", "content", "input_prefix", "input_suffix", "input_extra"),
-)
 
 
 class Account:
@@ -41,7 +32,7 @@ class Account:
     async def open(self, hub: Hub, target: Target) -> None:
         """Before the body is read, so that a request over its key's limits costs nothing."""
         quota = self.key.quota
-        if quota is None or self._exchange.endpoint == "models":
+        if quota is None or target.api.lists_models:
             return
         if target.stored_id is not None:
             # A key at its limit must still be able to fetch or cancel what it has running.
@@ -55,14 +46,12 @@ class Account:
         exchange = self._exchange
         # So that a client that hangs up is charged by the server's own count.
         exchange.running_usage = True
-        await hub.reserve(
-            self._lease.value, _estimate_prompt(exchange.body), _most_output(exchange)
-        )
+        await hub.reserve(self._lease.value, _estimate_prompt(exchange), _most_output(exchange))
 
     def see(self, json: Any, unseen: UnseenOutput) -> None:
         """A reply or an event of the Responses API."""
         unseen.see(self.name, json)
-        if self._exchange.body.get("background") and (response := response_in(json)):
+        if is_background(self._exchange.body) and (response := response_in(json)):
             self._running_id = str(response.get("id")) if is_running(response) else None
 
     def close(self, services: Services, model: str, sent_at: float | None) -> None:
@@ -74,10 +63,10 @@ class Account:
             return charge(0, Counts())
         prompt, output = stats.input_tokens, stats.output_tokens
         is_served = exchange.outcome in ("ok", "cancelled") or stats.has_output or self._running_id
-        if prompt is None and is_served and exchange.endpoint not in _FREE:
-            prompt = _estimate_prompt(exchange.body)
-        if exchange.endpoint in GENERATING:
-            choices, most = _choices_in(exchange), _most_output(exchange)
+        if prompt is None and is_served and exchange._target.api.is_inference:
+            prompt = _estimate_prompt(exchange)
+        if exchange.generates:
+            choices, most = choices_in(exchange.body), _most_output(exchange)
             generation = Generation(self.name, backend.name, backend.url, sent_at, choices, most)
             if self._running_id:
                 later = functools.partial(charge, prompt or 0)
@@ -87,7 +76,7 @@ class Account:
             if exchange.outcome == "ok":
                 unseen.note_pace(generation, output)
             elif exchange.outcome == "cancelled" and not output:
-                if exchange.body.get("background"):
+                if is_background(exchange.body):
                     # It runs on, and without its id we cannot ask about it.
                     output = most or unseen.estimate(generation)
                 elif is_whole:
@@ -104,31 +93,10 @@ def _charge(
         lease.release(*used)
 
 
-def _choices_in(exchange: Exchange) -> int:
-    wanted = exchange.body.get("n")
-    return min(wanted, _MOST_CHOICES) if type(wanted) is int and wanted > 0 else 1
-
-
 def _most_output(exchange: Exchange) -> int | None:
-    limit = exchange.max_output_tokens if exchange.endpoint in GENERATING else 0
-    return None if limit is None else limit * _choices_in(exchange)
+    limit = exchange.max_output_tokens if exchange.generates else 0
+    return None if limit is None else limit * choices_in(exchange.body)
 
 
-def _estimate_prompt(body: dict[str, Any]) -> int:
-    """Roughly the tokens of a request, for when no server has counted them."""
-    characters = 0
-    pending = [body[name] for name in _PROMPT_FIELDS if name in body]
-    while pending:
-        value = pending.pop()
-        if type(value) is str:
-            is_attachment = len(value) > 4000 and _BASE64_START.match(value) and " " not in value
-            characters += (
-                _TOKENS_AN_ATTACHMENT * _CHARACTERS_A_TOKEN if is_attachment else len(value)
-            )
-        elif type(value) is dict:
-            pending += value.values()
-        elif type(value) is list and value and type(value[0]) is int:
-            characters += len(value) * _CHARACTERS_A_TOKEN
-        elif type(value) is list:
-            pending += value
-    return -(-characters // _CHARACTERS_A_TOKEN)
+def _estimate_prompt(exchange: Exchange) -> int:
+    return estimate_prompt(exchange.body, exchange._target.api.prompt_roles)

@@ -3,9 +3,9 @@
 A server sees only the proxy's key, so the proxy has to remember whose each id is.
 """
 
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from tokenweir.apis import stored
 from tokenweir.apis.endpoints import Target
 from tokenweir.backends.replica import Replica
 from tokenweir.backends.router import Router
@@ -22,14 +22,6 @@ class Home(NamedTuple):
     destination: Destination
     #: None if the backend no longer has it.
     replica: Replica | None
-
-
-class _Reference(NamedTuple):
-    id: str
-    param: str | None
-    #: `own`: the key must have made it. `free`: or else no key has, as it may be made elsewhere.
-    #: `loose`: as `free`, and any replica will do.
-    rule: Literal["own", "free", "loose"]
 
 
 class StoredIds:
@@ -62,7 +54,8 @@ class StoredIds:
 
     async def check(self) -> None:
         """Raise a 404 for an id that is not this key's, and find the `origin` of the others."""
-        references = list(_references(self._target, self._exchange.body))
+        target = self._target
+        references = list(stored.references(target.path, target.stored_id, self._exchange.body))
         if len(references) > _MOST_IDS:
             raise Reject(
                 f"A request may refer to at most {_MOST_IDS:,} stored items.", param="input"
@@ -72,7 +65,7 @@ class StoredIds:
         found = await self._hub.look_up_ids(owner, self._ids, self._redis) if references else []
         for reference, (origin, is_anothers) in zip(references, found, strict=True):
             if origin is None and owner and (is_anothers or reference.rule == "own"):
-                raise _not_found(reference)
+                raise stored.not_found(reference)
             if reference.rule != "loose":
                 self.origin = self.origin or origin
 
@@ -90,66 +83,9 @@ class StoredIds:
 
     async def note(self, json: Any, model: str | None, replica: Replica) -> None:
         """Remember the ids in a reply or an event, before the client can use them."""
-        body = self._exchange.body
-        if body.get("store") is False and not (body.get("background") or body.get("conversation")):
-            return
-        if ids := [id for id in _ids_in(json) if id not in self._noted]:
+        if ids := [id for id in stored.ids_in(self._exchange.body, json) if id not in self._noted]:
             # What the request used, such as a conversation, is now this key's and fresh too.
             ids += [] if self._noted else self._ids
             self._noted.update(ids)
             origin = Origin((model or "")[:256] or None, replica.backend_name, replica.url)
             await self._hub.record_ids(self._owner, ids[:_MOST_IDS], origin, self._redis)
-
-
-def _references(target: Target, body: dict[str, Any]) -> Iterator[_Reference]:
-    if target.stored_id is not None:
-        yield _Reference(target.stored_id, None, "free" if _is_conversation(target) else "own")
-    for name, value in body.items():
-        # Servers written in Go read JSON's keys in any case.
-        match name.lower(), value:
-            case _, None | "":
-                pass
-            case "previous_response_id", id:
-                yield _Reference(str(id), name, "own")
-            # On vLLM and SGLang, `request_id` chooses the response's id.
-            case ("conversation", {"id": id}) | ("conversation" | "request_id", id):
-                yield _Reference(str(id), name, "free")
-            case "input" | "items", [*items]:
-                yield from filter(None, (_reference_in(item, name) for item in items))
-
-
-def _is_conversation(target: Target) -> bool:
-    return "/conversations" in target.path.lower().partition(str(target.stored_id).lower())[0]
-
-
-def _reference_in(item: Any, param: str) -> _Reference | None:
-    if type(item) is not dict or not item.get("id"):
-        return None
-    kind = item.get("type")
-    if kind == "item_reference" or (kind is None and "role" not in item):
-        return _Reference(str(item["id"]), param, "own")
-    # OpenAI fills these in from its store.
-    if kind in ("reasoning", "image_generation_call") and not item.get("encrypted_content"):
-        return _Reference(str(item["id"]), param, "loose")
-    return None
-
-
-def _ids_in(json: Any) -> list[str]:
-    if not isinstance(json, dict) or ("type" in json and not json.keys() & {"response", "item"}):
-        return []
-    whole = json["response"] if isinstance(json.get("response"), dict) else json
-    items = whole.get("output") or whole.get("data")
-    named = [whole, json.get("item"), *(items if isinstance(items, list) else ())]
-    ids = [each.get("id") for each in named if isinstance(each, dict)]
-    return [id for id in ids if id and isinstance(id, str)]
-
-
-def _not_found(reference: _Reference) -> Reject:
-    """The same for another key's id as for one that never was."""
-    message = (
-        f"Nothing with the id {reference.id[:100]!r} is stored for this key. "
-        "Unless `redis` is set, the proxy forgets whose each id is when it restarts."
-    )
-    is_previous = reference.param == "previous_response_id"
-    code = "previous_response_not_found" if is_previous else "not_found"
-    return Reject(message, 404, reference.param, code)

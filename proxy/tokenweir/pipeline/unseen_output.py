@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
+from tokenweir.apis.stored import is_running, response_in
 from tokenweir.apis.usage import Counts, read_counts
 from tokenweir.backends.router import Router
 from tokenweir.net.headers import Headers
@@ -23,7 +24,6 @@ _WEIGHT_OF_LATEST = 0.1
 _SHOWS_THE_PACE = 16
 _FIRST_POLL, _LONGEST_PAUSE = 1.0, 10.0
 _MOST_FOLLOWED_A_KEY = 1000
-_UNFINISHED = ("queued", "in_progress")
 
 
 @dataclass
@@ -116,15 +116,3 @@ class UnseenOutput:
             task.cancel()
         await asyncio.gather(*polling, return_exceptions=True)
         await asyncio.sleep(0)  # For the charges.
-
-
-def response_in(json: Any) -> dict[str, Any] | None:
-    """The Responses object in a whole reply or an event."""
-    if not isinstance(json, dict):
-        return None
-    response = json.get("response") if "type" in json else json
-    return response if isinstance(response, dict) and "status" in response else None
-
-
-def is_running(response: dict[str, Any]) -> bool:
-    return response["status"] in _UNFINISHED

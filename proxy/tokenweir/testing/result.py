@@ -5,14 +5,13 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tokenweir.apis.from_stream import Assembler
+from tokenweir.apis.shapes import Assembler, read_event
+from tokenweir.apis.texts import Kind, of_first_choice, reply_texts
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net import sse
 from tokenweir.net.event import Event
 from tokenweir.net.headers import Headers, media_type
-from tokenweir.text.deltas import read_event
-from tokenweir.text.fields import Kind, Text, reply_texts
 from tokenweir.util import jsonio
 
 
@@ -81,7 +80,7 @@ class Result:
     @property
     def tool_calls(self) -> list[ToolCall]:
         calls = []
-        for text in _of_first_choice(reply_texts(self.json), "arguments"):
+        for text in of_first_choice(reply_texts(self.json), "arguments"):
             arguments: Any = text.value
             with contextlib.suppress(ValueError):
                 arguments = jsonio.loads(arguments.encode(errors="backslashreplace"))
@@ -97,14 +96,4 @@ class Result:
             texts = [each.text for event in self.events for each in read_event(event.json).pieces]
         else:
             texts = [] if self.error else reply_texts(self.json)
-        return [text.value for text in _of_first_choice(texts, kind)]
-
-
-def _of_first_choice(texts: list[Text], kind: Kind) -> list[Text]:
-    def is_first(text: Text) -> bool:
-        root, member = text._trail[0]
-        if member == "choices":
-            return not root[member][text._trail[1][1]].get("index")
-        return bool(member != "output_text")  # A copy of the rest, for convenience.
-
-    return [text for text in texts if text.kind == kind and is_first(text)]
+        return [text.value for text in of_first_choice(texts, kind)]

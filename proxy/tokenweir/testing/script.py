@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenweir.apis import replies
-from tokenweir.apis.content import carries_output
-from tokenweir.apis.from_stream import Assembler
-from tokenweir.apis.to_stream import events_of
+from tokenweir.apis.shapes import Assembler, carries_output
 from tokenweir.backends.mock import ScriptedResponse, Step, json_headers, stream_headers, words_of
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
@@ -51,7 +48,7 @@ def play(
     if isinstance(script, dict) and not is_stream:
         lines = [jsonio.dumps(script)]
     elif isinstance(script, dict):
-        lines = events_of(request.endpoint, script, words_of, replies.asks_for_usage(request.body))
+        lines = request._target.api.events(request.body, script, words_of)
     else:
         lines = words_of(script) if isinstance(script, str) else script
         if all(isinstance(line, str | Pause | Mishap) for line in lines):
@@ -62,7 +59,7 @@ def play(
     if not is_stream:
         lines = _as_whole(lines)
     elif not any(isinstance(line, bytes) for line in lines):
-        lines.append(replies.stream_ending(request.endpoint))
+        lines.append(request._target.api.terminator)
     steps = [step for line in lines for step in _steps(line, hang_up) if step != b""]
     return ScriptedResponse(200, stream_headers() if is_stream else json_headers(), steps, idle)
 
@@ -71,10 +68,10 @@ def _spoken(lines: Sequence[Line], request: Exchange, is_stream: bool) -> list[L
     """Pieces of text become a reply with its opening and closing, around the script's mishaps."""
     pieces = [line for line in lines if line and isinstance(line, str)]
     whole = builders.reply("".join(pieces), endpoint=request.endpoint)
-    whole |= replies.usage(request.endpoint, 1, len(pieces))
+    whole |= request._target.api.usage(1, len(pieces))
     if not is_stream:
         return [*(line for line in lines if not isinstance(line, str)), jsonio.dumps(whole)]
-    events = events_of(request.endpoint, whole, lambda _: pieces, replies.asks_for_usage(request.body))
+    events = request._target.api.events(request.body, whole, lambda _: pieces)
     first = next((n for n, event in enumerate(events) if carries_output(event.json)), 1)
     rest = iter(events[first:])
     middle = [next(rest) if isinstance(line, str) else line for line in lines if line]

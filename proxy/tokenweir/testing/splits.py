@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tokenweir.apis.base import Split, in_one_piece
 from tokenweir.apis.endpoints import Endpoint
-from tokenweir.apis.to_stream import Split, in_one_piece
+from tokenweir.apis.texts import reply_texts
 from tokenweir.testing import builders
 from tokenweir.testing.result import Result
 from tokenweir.testing.rig import Rig
-from tokenweir.text.fields import reply_texts
 
 _WITH_TOOLS: tuple[Endpoint, ...] = ("chat", "responses", "messages")
 

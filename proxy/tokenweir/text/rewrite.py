@@ -7,22 +7,12 @@ import re
 import typing
 from collections.abc import AsyncIterator, Callable, Iterable
 
-from tokenweir.apis.endpoints import GENERATING
+from tokenweir.apis.texts import INCIDENTAL, Kind, Text, incidental_texts, remove_tokens
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net.event import Event
 from tokenweir.plugin_host.hookspecs import hookimpl
-from tokenweir.text.fields import (
-    INCIDENTAL,
-    Kind,
-    Text,
-    incidental_texts,
-    item_texts,
-    remove_tokens,
-    replies_in,
-    reply_texts,
-    request_texts,
-)
+from tokenweir.text.fields import request_texts
 from tokenweir.text.json_scanner import JsonScanner
 from tokenweir.text.pacing import Feeder, Pacer
 from tokenweir.text.partial_regex import prepared
@@ -31,8 +21,6 @@ from tokenweir.text.stream_rewriter import StreamRewriter
 from tokenweir.util import jsonio
 
 Regex = str | re.Pattern[str]
-_STORED_REPLIES = ("response", "response.compaction", "chat.completion")
-_STORED_ITEMS = re.compile(r"/(responses|conversations|completions)/.+/(\w*items|messages)", re.I)
 # Bytes of JSON in which finding the texts may take more than some milliseconds.
 _LARGE = 2**18
 
@@ -96,19 +84,7 @@ class Rewrite:
 
     def _open_reply(self, exchange: Exchange, reply: Reply) -> list[Text]:
         """The reply's texts, once its tokens are removed."""
-        is_generated = exchange.endpoint in GENERATING
-        if exchange.endpoint == "other" and _STORED_ITEMS.search(exchange.path):
-            replies, texts = replies_in(reply.json), item_texts(reply.json)
-        elif is_generated or exchange.endpoint == "other":
-            # Fetching what a server has stored would otherwise be a way round.
-            replies = [
-                json
-                for json in replies_in(reply.json)
-                if is_generated or json.get("object") in _STORED_REPLIES
-            ]
-            texts = reply_texts(replies)
-        else:
-            replies, texts = [], []
+        replies, texts = exchange._target.api.generated_texts(reply.json)
         if not self._keep_tokens:
             remove_tokens(replies)
         if not self._kinds.isdisjoint(INCIDENTAL) and (replies or reply.is_error):

@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from tokenweir.apis.deltas import SEQUENCE_NUMBER, Owner, Piece
+from tokenweir.apis.shapes import read_event
+from tokenweir.apis.texts import INCIDENTAL, Kind, Text, incidental_texts
 from tokenweir.net.event import Event
-from tokenweir.text.deltas import Owner, Piece, read_event
-from tokenweir.text.fields import INCIDENTAL, Kind, Text, incidental_texts
 from tokenweir.text.pacing import SLICE, Feeder, Pacer
 from tokenweir.util.errors import Failure
 
@@ -50,8 +51,8 @@ class StreamRewriter:
         if not json:
             return [event]
         self._has_named_events = event.event is not None
-        self._is_repeating = str(json.get("type")).startswith("response.")
         reading = read_event(json)
+        self._is_repeating = reading.is_repeated
         if not reading.pieces and event.is_error:
             self._open.clear()  # What is held may be most of a match.
         events = self._close_interrupted(reading.pieces)
@@ -154,13 +155,13 @@ class StreamRewriter:
         self._kept += len(old) + len(new)
 
     def _renumber(self, json: dict[str, Any], added: list[Event]) -> None:
-        if type(number := json.get("sequence_number")) is int:
+        if type(number := json.get(SEQUENCE_NUMBER)) is int:
             self._number(added, number + self._added)
             self._added += len(added)
-            json["sequence_number"] = number + self._added
+            json[SEQUENCE_NUMBER] = number + self._added
             self._next_number = number + self._added + 1
 
     def _number(self, events: list[Event], first: int | None) -> None:
         if first is not None:
             for number, event in enumerate(events, first):
-                event.json["sequence_number"] = number
+                event.json[SEQUENCE_NUMBER] = number

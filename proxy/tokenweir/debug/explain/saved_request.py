@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
+from tokenweir.apis.shapes import path_for
 from tokenweir.debug.tracing.inject import parse_headers
 from tokenweir.debug.tracing.masking import is_credential
 from tokenweir.net.headers import Headers
@@ -46,23 +47,7 @@ def parse_request(data: bytes, folder: Path) -> SavedRequest:
 
 
 def guess_path(request: SavedRequest) -> str:
-    body = _json_in(request.body)
-    if "messages" in body:
-        is_anthropics = "system" in body or "anthropic-version" in request.headers
-        return "/v1/messages" if is_anthropics else "/v1/chat/completions"
-    if "prompt" in body and "input" not in body:
-        return "/completion" if "n_predict" in body else "/v1/completions"
-    if "documents" in body:
-        return "/v1/rerank"
-    if "voice" in body:
-        return "/v1/audio/speech"
-    if "input" not in body:
-        return "/v1/chat/completions"
-    given = body["input"]
-    is_batch = isinstance(given, list) and not any(isinstance(item, dict) for item in given)
-    is_embedder = "embed" in str(body.get("model")).lower()
-    has_options = not body.keys().isdisjoint({"encoding_format", "dimensions"})
-    return "/v1/embeddings" if is_batch or is_embedder or has_options else "/v1/responses"
+    return path_for(_json_in(request.body), request.headers)
 
 
 def _decoded(data: bytes) -> str:

@@ -1,6 +1,7 @@
 import pytest
 
 from tokenweir import Exchange, hookimpl
+from tokenweir.apis.endpoints import classify
 from tokenweir.testing import Rig, run
 from tokenweir.util.errors import StartupError
 from tokenweir_plugins.set_params import SetParams
@@ -86,6 +87,8 @@ def test_a_limit_that_is_no_count_stops_start_up():
 
 def test_a_compaction_gains_no_fields():
     options = {"defaults": {"top_p": 1}, "overrides": {"seed": 1}, "caps": {"max_tokens": 9}}
-    request = Exchange("POST", "/v1/responses/compact", "responses", body={"input": "a", "n": 1})
+    request = Exchange(
+        "POST", classify("POST", "/v1/responses/compact"), body={"input": "a", "n": 1}
+    )
     SetParams(**options, remove=["n"]).on_request(request)
     assert request.body == {"input": "a"}

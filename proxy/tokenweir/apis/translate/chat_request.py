@@ -32,7 +32,7 @@ _MAX_NAME = 64
 _is_valid_name = re.compile(rf"[A-Za-z0-9_-]{{1,{_MAX_NAME}}}").fullmatch
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _DIALECTS_WITH_FILES = (None, "auto", "openai", "generic")
-_DIALECTS_THAT_SAY_REASONING = ("vllm", "ollama")
+_DIALECTS_THAT_SAY_REASONING = ("vllm", "vllm-any", "ollama")
 
 _BYTES_PER_TOKEN = 3
 _TOKENS_PER_MESSAGE = 8
@@ -120,7 +120,8 @@ class ChatMessages:
     def call(self, id: str, name: str, arguments: str) -> None:
         """Adds a call to the assistant's turn. `name` is from `ToolNames.shorten`."""
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._open_turn()["tool_calls"] = self._calls
+        message = self._open_turn()
+        message["tool_calls"] = self._calls
         self._calls.append(call)
         self._results[id] = []
 

@@ -8,6 +8,7 @@ from tokenweir.hub.engine_host import EngineHost
 from tokenweir.hub.lease import Lease
 from tokenweir.hub.redis_pool import RedisPool
 from tokenweir.hub.request_queue import RequestQueue
+from tokenweir.hub.response_store import ResponseStore, Turn
 from tokenweir.hub.stored_ids import Found, IdTable, Origin
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Hub(EngineHost):
         self._gather_metrics = gather_metrics
         self._quotas: Quotas | None = None
         self._ids = IdTable()
+        self._responses = ResponseStore()
         self._redis: dict[str, RedisPool] = {}
         self._queues: dict[str, RequestQueue] = {}
 
@@ -44,6 +46,18 @@ class Hub(EngineHost):
 
     async def look_up_ids(self, key: str, ids: list[str], redis: str | None) -> list[Found]:
         return await self._ids.look_up(key, ids, self._link_to(redis))
+
+    async def keep_response(self, key: str, id: str, turn: Turn, redis: str | None) -> None:
+        await self._responses.keep(key, id, turn, self._link_to(redis))
+
+    async def read_responses(
+        self, key: str, ids: list[str], with_earlier: bool, redis: str | None
+    ) -> list[list[Turn]]:
+        link = self._link_to(redis)
+        return [await self._responses.read(key, id, with_earlier, link) for id in ids]
+
+    async def delete_response(self, key: str, id: str, redis: str | None) -> bool:
+        return await self._responses.delete(key, id, self._link_to(redis))
 
     def _link_to(self, redis: str | None) -> RedisPool | None:
         if redis is not None and redis not in self._redis:

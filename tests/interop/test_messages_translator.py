@@ -1,6 +1,8 @@
 """The Messages translator between a real llama-server and the real anthropic SDK."""
 
+import base64
 import json
+import random
 import subprocess
 import urllib.error
 import urllib.request
@@ -110,3 +112,13 @@ def test_a_real_overflow(llama_server):
     error = ask(llama_server, system="word " * 9000)["error"]
     assert error["message"].startswith("prompt is too long: 90")
     assert error["message"].endswith(" maximum")
+
+
+def test_the_estimate_is_never_below_a_real_count(llama_server):
+    noise = random.Random(0).randbytes(900)
+    texts = [Path(__file__).read_text(), noise.hex(), base64.b64encode(noise).decode()]
+    for text in (*texts, "今天天气很好" * 99, "Хорошая погода. " * 99, "😀🚀" * 99):
+        data = json.dumps({"content": text}).encode()
+        with urllib.request.urlopen(f"{llama_server.url}/tokenize", data, 60) as response:
+            count = len(json.load(response)["tokens"])
+        assert count <= estimate_tokens({"messages": [{"content": text}]}) < 2.5 * count

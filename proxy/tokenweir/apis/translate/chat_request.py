@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+import string
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,7 +40,13 @@ _TOKENS_PER_MESSAGE = 8
 _TOKENS_PER_IMAGE = 2000
 _TOKENS_OF_TEMPLATE = 32
 _TOKENS_TO_EXPLAIN_TOOLS = 200
-_DIGITS_AND_SIGNS = bytes(byte for byte in range(33, 127) if not chr(byte).isalpha())
+_BYTE_CLASSES = bytes.maketrans(
+    (string.ascii_lowercase + string.ascii_uppercase + string.digits + string.punctuation).encode()
+    + bytes(range(128, 256)),
+    b"a" * 26 + b"A" * 26 + b"0" * 10 + b"." * 32 + b"u" * 128,
+)
+# Hashes and base64 change between digits, small letters and capitals all the time, unlike words.
+_TOKEN_BREAKS = (b"0a", b"0A", b"aA", b"AA")
 
 
 def extension_fields(body: Json) -> Json:
@@ -244,6 +251,7 @@ def _tokens_in(value: Any) -> int:
     if not value:
         return 0
     data = value.encode(errors="replace") if isinstance(value, str) else jsonio.dumps(value)
-    rest = data.translate(None, _DIGITS_AND_SIGNS)
-    foreign = len(rest) - len(rest.decode("ascii", "ignore"))
-    return len(data) - len(rest) + (len(rest) + foreign) // _BYTES_PER_TOKEN + 1
+    classes = data.translate(_BYTE_CLASSES)
+    singles = classes.count(b"0") + classes.count(b".")
+    weight = len(data) - singles + classes.count(b"u") * 3 // 2
+    return singles + sum(map(classes.count, _TOKEN_BREAKS)) + weight // _BYTES_PER_TOKEN + 1

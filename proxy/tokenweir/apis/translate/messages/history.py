@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenweir.apis.translate.base import ChatServer, Json
-from tokenweir.apis.translate.chat_blocks import unpack_state
+from tokenweir.apis.translate.chat_blocks import pack_state, unpack_state
 from tokenweir.apis.translate.chat_request import ChatMessages, Part
 from tokenweir.apis.translate.messages.cleanup import strip_billing_line
 from tokenweir.apis.translate.messages.content import Content, refuse_unless_bookkeeping
@@ -22,6 +22,7 @@ from tokenweir.util import jsonio
 
 #: The member of a signature's state that holds reasoning which the client asked not to be shown.
 HIDDEN_REASONING = "reasoning"
+_NO_STATE = pack_state({})  # Nearly every signature, so it is not worth decoding.
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 
@@ -117,7 +118,8 @@ class History:
             self._call(block)
         elif kind == "thinking":
             text = required(block, "thinking", str)
-            if state := unpack_state(block.get("signature")):
+            signature = block.get("signature")
+            if state := None if signature == _NO_STATE else unpack_state(signature):
                 hidden = state.get(HIDDEN_REASONING)
                 text = hidden if isinstance(hidden, str) else text
             self._chat.assistant("", text, state)

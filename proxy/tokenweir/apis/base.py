@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenweir.apis import side_effects, stream_errors, texts, usage
 from tokenweir.apis.deltas import Progress, Reading
+from tokenweir.apis.translate.base import ChatServer, Translator
 from tokenweir.apis.usage import Counts
 from tokenweir.net.event import Event
 from tokenweir.util.errors import Reject
@@ -52,6 +53,8 @@ class Api:
     key_header: str | None = None
     #: The members of a request that hold its prompt, and whose words they are.
     prompt_roles = texts.PROMPT_ROLES
+    #: The members of a request that hold its messages and its system prompt, where it has them.
+    turns_field = system_field = ""
     #: The fields that bound the output, the usual one first.
     limit_fields: tuple[str, ...] = ()
     #: A field that takes the usual one's place, and that OpenAI prefers.
@@ -93,6 +96,29 @@ class Api:
         if dialect == "openai" and self.newer_limit_field and self.limit_fields[0] in request:
             # OpenAI's reasoning models take no other spelling.
             request.setdefault(self.newer_limit_field, request.pop(self.limit_fields[0]))
+
+    @property
+    def translator(self) -> type[Translator] | None:
+        """What carries this API's requests to a server that speaks only chat."""
+        return None
+
+    def api_of_prompt(self, request: Json) -> "Api":
+        """The API in whose shape the request has its messages and tools."""
+        return self
+
+    def as_chat(self, request: Json, id: str) -> Json:
+        """It may share parts with `request`."""
+        if translator := self.translator:
+            return translator(request, id).request(ChatServer(), is_lenient=True)
+        found = texts.prompt_texts(request, self.prompt_roles)
+        messages = [{"role": text.role, "content": text.value} for text in found]
+        return {"model": request.get("model"), "messages": messages}
+
+    def tool_as_chat(self, tool: Json) -> Json:
+        return tool
+
+    def tool_from_chat(self, tool: Json) -> Json:
+        return tool
 
     # Reading replies and events. These need no path, since `shapes` picks them by the JSON alone.
 

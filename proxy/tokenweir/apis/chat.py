@@ -55,6 +55,10 @@ class Chat(Api):
     limit_fields = ("max_tokens", "max_completion_tokens", "n_predict")
     newer_limit_field: str | None = "max_completion_tokens"
     terminator = b"data: [DONE]\n\n"
+    turns_field = "messages"
+
+    def as_chat(self, request: Json, id: str) -> Json:
+        return request
 
     @staticmethod
     def recognises(json: Json) -> bool:

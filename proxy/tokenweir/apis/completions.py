@@ -9,6 +9,8 @@ class Completions(Chat):
     paths = ("/completions",)
     signs_of_nulls = dict.fromkeys(("vllm-legacy", "sglang", "dynamo"), b"")
     newer_limit_field = None
+    turns_field = ""
+    as_chat = Api.as_chat
     add_to_reply = Api.add_to_reply
 
     def _saying(self, id: str, text: str) -> tuple[Json, Json]:

@@ -18,6 +18,7 @@ _BLOCK_DELTAS: dict[Kind, tuple[str, str]] = {
     "reasoning": ("thinking_delta", "thinking"),
     "arguments": ("input_json_delta", "partial_json"),
 }
+_SHARED_BY_TOOLS = ("name", "description", "strict")
 _ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -38,6 +39,19 @@ class Messages(Api):
     key_header = "x-api-key"
     limit_fields = ("max_tokens",)
     last_events = ("message_stop",)
+    turns_field, system_field = "messages", "system"
+
+    def tool_as_chat(self, tool: Json) -> Json:
+        if tool.get("type") not in (None, "custom"):
+            return tool
+        schema = {"parameters": tool["input_schema"]} if "input_schema" in tool else {}
+        return {"type": "function", "function": only(tool, _SHARED_BY_TOOLS) | schema}
+
+    def tool_from_chat(self, tool: Json) -> Json:
+        if "function" not in tool:
+            return tool
+        schema = tool["function"].get("parameters") or {"type": "object", "properties": {}}
+        return only(tool["function"], _SHARED_BY_TOOLS) | {"input_schema": schema}
 
     @staticmethod
     def recognises(json: Json) -> bool:

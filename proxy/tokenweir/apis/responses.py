@@ -29,6 +29,18 @@ class Responses(Api):
     generates = True
     limit_fields = ("max_output_tokens", "max_tokens", "max_completion_tokens", "n_predict")
     last_events = ("response.completed", "response.incomplete")
+    turns_field, system_field = "input", "instructions"
+
+    def tool_as_chat(self, tool: Json) -> Json:
+        if (kind := tool.get("type")) not in ("function", "custom"):
+            return tool
+        return {"type": kind, kind: {name: tool[name] for name in tool if name != "type"}}
+
+    def tool_from_chat(self, tool: Json) -> Json:
+        if "function" in tool:
+            # Unlike chat, Responses takes a function for strict unless it is told otherwise.
+            return {"type": "function", "parameters": None, "strict": False, **tool["function"]}
+        return {"type": "custom", **tool["custom"]} if "custom" in tool else tool
 
     def output_limits(self, request: Json) -> dict[str, float]:
         # Compacting a conversation takes no limit.

@@ -149,6 +149,12 @@ def texts_under(json: dict[str, Any], names: Iterable[str], kind: Kind = "text")
     return found
 
 
+def texts_at(trail: Trail) -> list[Text]:
+    found: list[Text] = []
+    _collect(trail, "text", "system", found)
+    return found
+
+
 def of_first_choice(texts: list[Text], kind: Kind) -> list[Text]:
     def is_first(text: Text) -> bool:
         root, member = text._trail[0]

@@ -9,7 +9,10 @@ from typing import Any, Literal, Protocol
 
 from multidict import CIMultiDict
 
+from tokenweir.apis import dialogue
+from tokenweir.apis.base import Api
 from tokenweir.apis.endpoints import Endpoint, Target
+from tokenweir.util import jsonio
 
 Outcome = Literal["ok", "answered", "rejected", "failed", "cancelled"]
 
@@ -146,6 +149,29 @@ class Exchange:
                 self.body.pop(name, None)
             elif not is_lowered or present > limit:
                 self.body[name] = limit
+
+    @property
+    def system_prompt(self) -> str:
+        """The instructions that open the request, joined by blank lines. "" is none."""
+        return dialogue.system_prompt(self._prompt_api, self.body)
+
+    @system_prompt.setter
+    def system_prompt(self, prompt: str | None) -> None:
+        dialogue.set_system_prompt(self._prompt_api, self.body, prompt or "")
+
+    @property
+    def tools(self) -> dialogue.Tools:
+        """The request's tools in chat's shape, with `add(tool)` and `remove(name)`."""
+        return dialogue.Tools._of(self._prompt_api, self.body)
+
+    def as_chat(self) -> dict[str, Any]:
+        """A copy of the request in chat's shape, without what chat has no place for."""
+        chat = self._prompt_api.as_chat(self.body, self.id)
+        return dict(jsonio.loads(jsonio.dumps(chat)))
+
+    @property
+    def _prompt_api(self) -> Api:
+        return self._target.api.api_of_prompt(self.body)
 
     def reroute(self, model: str) -> None:
         """From `on_request`: send the request to wherever `model` is served. The chain stays."""

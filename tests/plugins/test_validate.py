@@ -143,7 +143,7 @@ def test_a_refusal_says_what_was_sent_and_what_is_allowed(fields, message):
         ("embeddings", {"input": ["a", "b"], "encoding_format": "base64"}, None),
         ("embeddings", {"input": 5}, "input"),
         ("embeddings", {"input": "a", "dimensions": 0}, "dimensions"),
-        ("responses", {"temperature": 9}, None),
+        ("responses", {"temperature": 9}, "temperature"),
     ],
 )
 def test_the_other_endpoints(path, body, param):

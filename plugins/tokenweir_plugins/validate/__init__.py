@@ -6,12 +6,22 @@ from typing import Any, NoReturn
 from tokenweir import Exchange, Reject, hookimpl
 from tokenweir_plugins._extension_fields import object_at, openai_endpoint
 from tokenweir_plugins.validate.checker import SchemaCheck
-from tokenweir_plugins.validate.schemas import Schema, request_schemas
+from tokenweir_plugins.validate.keywords import Schema
+from tokenweir_plugins.validate.schemas import request_schemas
+
+# One schema for all was written for these, whose requests are much alike.
+_TAKE_ONE_SCHEMA = ("chat", "completions", "embeddings")
+# These take a part of an API's request, so what that requires may be missing.
+_PARTIAL = {
+    "/responses/compact": "responses",
+    "/responses/input_tokens": "responses",
+    "/messages/count_tokens": "messages",
+}
 
 
 @dataclass
 class Validate:
-    """Refuse invalid chat, completions and embeddings requests, saying what is allowed."""
+    """Refuse invalid requests, saying what is allowed."""
 
     strict: bool = False
     limits: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -22,16 +32,24 @@ class Validate:
         schemas = request_schemas(self.strict, self.roles)
         for name, bounds in self.limits.items():
             _change_bounds(schemas, name, bounds)
-        by_endpoint = self.schema.keys() <= schemas.keys()
+        own_schemas = self.schema
+        if not own_schemas.keys() <= schemas.keys():
+            own_schemas = dict.fromkeys(_TAKE_ONE_SCHEMA, self.schema)
         self._checks: dict[str, list[SchemaCheck]] = {}
         for endpoint, schema in schemas.items():
             self._checks[endpoint] = [SchemaCheck("limits", schema)]
-            if own := self.schema.get(endpoint) if by_endpoint else self.schema:
+            if own := own_schemas.get(endpoint):
                 self._checks[endpoint].append(SchemaCheck("schema", own))
+        for path, endpoint in _PARTIAL.items():
+            required = [name for name in schemas[endpoint]["required"] if name == "messages"]
+            schema = schemas[endpoint] | {"required": required, "additionalProperties": True}
+            self._checks[path] = [SchemaCheck("limits", schema)]
 
     @hookimpl
     async def on_request(self, exchange: Exchange) -> None:
         endpoint = openai_endpoint(exchange)
+        if endpoint in ("responses", "tokenize"):
+            endpoint = next(filter(exchange.path.lower().endswith, _PARTIAL), endpoint)
         checks = self._checks.get(endpoint)
         if checks is None:
             return

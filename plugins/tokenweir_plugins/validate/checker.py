@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import jsonschema_rs
 
-from tokenweir_plugins.validate.schemas import Schema
+from tokenweir_plugins.validate.keywords import Schema
 
 _SLICE = 256
 

@@ -23,6 +23,8 @@ def set_system_prompt(api: Api, body: Json, prompt: str) -> None:
     if not texts and prompt and _has_turns(api, "a system prompt"):
         _add_system_prompt(api, body, prompt)
     while len(texts) > 1 and (prompt + _GAP).startswith(start := texts[0].value + _GAP):
+        if prompt == start:  # The gap alone can be no part.
+            break
         prompt, texts = prompt[len(start) :], texts[1:]
     if texts and prompt:
         # The last part is the one that a client marks for caching.
@@ -37,7 +39,7 @@ def _system_texts(api: Api, body: Json) -> list[Text]:
     for position, turn in enumerate(itertools.takewhile(_is_system, _list(turns))):
         if "content" in turn:
             found += texts_at(((turns, position), (turn, "content")))
-    return found
+    return [text for text in found if not text.is_json]
 
 
 def _is_system(turn: Any) -> bool:
@@ -118,7 +120,7 @@ class Tools(tuple[Json, ...]):
             for field in ("tool_choice", "function_call", "parallel_tool_calls"):
                 body.pop(field, None)
 
-    def _take_out(self, name: str | None) -> bool:
+    def _take_out(self, name: str) -> bool:
         was_there = False
         # The inner lists first, so that a namespace goes when its last tool has.
         for holder, key in reversed(_tool_lists(self._api, self._body)):
@@ -148,7 +150,7 @@ def _as_chat(api: Api, listed_in: str, tool: Json) -> Json:
     return {**tool, "type": "function"} if "function" in tool else api.tool_as_chat(tool)
 
 
-def _name(tool: Any) -> str | None:
+def _name(tool: Any) -> Any:
     tool = as_object(tool)
     named = as_object(tool.get("function") or tool.get("custom")) or tool
     return named.get("name") or tool.get("type")

@@ -8,6 +8,7 @@ from tokenweir.apis.assembly import extend, items_of
 from tokenweir.apis.base import Api, Call, Json, Split, in_one_piece
 from tokenweir.apis.deltas import Piece, Progress, Reading, by_index, only
 from tokenweir.apis.texts import Kind, texts_under
+from tokenweir.apis.translate.base import Translator
 from tokenweir.apis.usage import Counts, as_object, read_counts, usage_in
 from tokenweir.net.event import Event
 from tokenweir.util import jsonio
@@ -40,6 +41,12 @@ class Messages(Api):
     limit_fields = ("max_tokens",)
     last_events = ("message_stop",)
     turns_field, system_field = "messages", "system"
+
+    @property
+    def translator(self) -> type[Translator]:
+        from tokenweir.apis.translate.messages import MessagesTranslator
+
+        return MessagesTranslator
 
     def tool_as_chat(self, tool: Json) -> Json:
         if tool.get("type") not in (None, "custom"):

@@ -3,6 +3,7 @@
 import pytest
 
 from tokenweir.testing import Rig, run
+from tokenweir_plugins.validate.checker import SchemaCheck
 
 SCHEMA = {"type": "object", "properties": {"cmd": {"type": "string"}}}
 FUNCTION = {"type": "function", "name": "shell", "parameters": SCHEMA, "strict": False}
@@ -142,3 +143,10 @@ def test_a_schema_holds_only_where_it_names_the_endpoint(endpoint):
         assert rig.send(endpoint=endpoint).error["message"] == "user is required"
         assert rig.send(CODEX, path="/v1/responses/compact").sent == CODEX
         assert rig.send(CLAUDE_CODE, path="/v1/messages/count_tokens").sent == CLAUDE_CODE
+
+
+@pytest.mark.parametrize(("endpoint", "turns"), [("responses", "input"), ("messages", "messages")])
+def test_a_long_valid_request_needs_only_the_compiled_check(endpoint, turns, monkeypatch):
+    monkeypatch.delattr(SchemaCheck, "decide")
+    body = USUAL[endpoint] | {turns: USUAL[endpoint][turns] * 300}
+    assert run("validate", body, endpoint=endpoint).status == 200

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tokenweir.apis.base import Api, Call, Json, Split, in_one_piece
 from tokenweir.apis.deltas import SEQUENCE_NUMBER, Piece, Reading, only
 from tokenweir.apis.texts import Kind, Text, texts_under
+from tokenweir.apis.translate.base import Translator
 from tokenweir.net.event import Event
 from tokenweir.util.errors import Reject
 
@@ -30,6 +31,12 @@ class Responses(Api):
     limit_fields = ("max_output_tokens", "max_tokens", "max_completion_tokens", "n_predict")
     last_events = ("response.completed", "response.incomplete")
     turns_field, system_field = "input", "instructions"
+
+    @property
+    def translator(self) -> type[Translator]:
+        from tokenweir.apis.translate.responses import ResponsesTranslator
+
+        return ResponsesTranslator
 
     def tool_as_chat(self, tool: Json) -> Json:
         if (kind := tool.get("type")) not in ("function", "custom"):

@@ -37,7 +37,9 @@ class Block:
         return "".join(self.pieces)
 
     def is_whole_json(self) -> bool:
-        return bool(self.pieces) and self.text.rstrip().endswith("}") and not self._json_error()
+        if not self.pieces or self.pieces[-1].rstrip()[-1:] not in ("}", ""):
+            return False  # Most fragments end here, without a pass over all that came before.
+        return not self._json_error()
 
     def is_cut_json(self) -> bool:
         return "truncated" in self._json_error()

@@ -36,7 +36,7 @@ class Events:
         self._decoder = InputDecoder()
         self._decoded: list[str] = []
 
-    def event(self, name: str, **members: Any) -> bytes:
+    def event(self, name: str, /, **members: Any) -> bytes:
         self.number += 1
         kind = f"response.{name}"
         data = dumps({"type": kind, "sequence_number": self.number, **members})

@@ -37,7 +37,8 @@ class Toy(Api):
 
     def events(self, request, reply, split=in_one_piece):
         ending = {"type": "toy.end", "usage": reply["usage"]}
-        return [Event(json=each) for each in (*map(word, split(reply["content"])), ending)]
+        words = map(word, split(reply["content"]))
+        return [Event(json=each) for each in ({"type": "ping"}, *words, ending)]
 
     def error(self, error, request_headers):
         return {"error": "toy: " + error.message}

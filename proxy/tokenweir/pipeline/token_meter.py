@@ -1,7 +1,6 @@
 """Measure a reply as it passes: its tokens, its timing, and whether it came to a proper end."""
 
 from tokenweir.apis import chat, usage
-from tokenweir.apis.base import Api
 from tokenweir.apis.chat import glance
 from tokenweir.apis.deltas import Progress
 from tokenweir.apis.prompts import choices_for_all_prompts
@@ -25,7 +24,6 @@ class TokenMeter:
         self.saw_error = False
         self.gaps: Buckets | None = None
         self._progress = Progress()
-        self._reader: type[Api] | None = None
         self._last_output_at = 0.0
         self._timed_tokens = 0
         self._first_chunk_tokens = 0
@@ -125,8 +123,8 @@ class TokenMeter:
         json, output, counts = event._peek(), 0, None
         if event._bytes is not None:
             # Servers differ on what some paths mean, so the events have the last word.
-            reader = self._reader or type(self._exchange._target.api)
-            self._reader = reader = reader if reader.recognises(json) else api_of(json)
+            api = self._exchange._target.api
+            reader = api if api.recognises(json) else api_of(json)
             output, counts = reader.follow(json, self._progress)
         stats = self._stats
         if output:

@@ -93,3 +93,10 @@ def names_of(events):
 
 def without_ids(items):
     return [{name: value for name, value in item.items() if name != "id"} for item in items]
+
+
+def places_in(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -11,6 +12,7 @@ from responses_kit import (
     events_in,
     frames_of,
     names_of,
+    places_in,
     split,
     translator,
     whole,
@@ -229,3 +231,28 @@ def test_a_conversation_is_not_replaced_by_half_a_summary():
     assert translator(**COMPACT).reply(whole("length", content="We"))["output"] == []
     with pytest.raises(Failure, match="no complete summary"):
         translator(**COMPACT).reply(whole(content=" "))
+
+
+def test_any_damage_to_the_chunks_gives_an_orderly_stream():
+    odd = chunk(content="a", annotations=[{"url_citation": {}}], reasoning_details=[{"text": "a"}])
+    odd["choices"][0]["logprobs"] = {"content": [{"token": "a", "top_logprobs": []}]}
+    text, dice, endings = json.dumps([odd, *split(FULL, 20)]), random.Random(1), set()
+    junk = [None, True, 0, 3, 1.5, "", " ", "}", "\ud800", "length", [], [None], [{}], {}]
+    for _ in range(1000):
+        chunks = json.loads(text)
+        chunks.insert(dice.randrange(len(chunks)), chunks.pop(dice.randrange(len(chunks))))
+        for each in dice.sample(chunks, 3):
+            holder, key = dice.choice(list(places_in(each)))
+            holder[key] = dice.choice(junk)
+        made, frames = translator(tools=TOOLS), []
+        try:
+            for each in chunks:
+                frames.append(made.feed(each))
+            frames.append(made.end())
+        except Failure as failure:
+            frames.append(made.fail(failure.status, failure.json))
+        events = events_in(b"".join(frames))
+        indices = [event["output_index"] for event in events if "output_index" in event]
+        assert indices == sorted(indices)
+        endings.add(names_of(events)[-1])
+    assert endings == {"completed", "incomplete", "failed"}

@@ -14,6 +14,7 @@ from responses_kit import (
     TOOLS,
     call,
     chat_request,
+    places_in,
     translator,
     whole,
 )
@@ -307,13 +308,6 @@ def test_without_own_items():
     expected = [foreign, {name: value for name, value in message.items() if name != "id"}]
     assert without_own_items({"input": items}) == {"input": expected}
     assert "id" in message
-
-
-def places_in(value):
-    for key in value if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places_in(value[key])
 
 
 def test_any_damage_gives_a_request_or_a_400():

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 
+import aiohttp
 import pytest
 from aiohttp import web
 from yarl import URL
@@ -168,3 +169,10 @@ async def test_only_a_request_on_a_kept_connection_is_sent_again(
         await send(method, **sent)
     assert len(upstream.requests) == 1 + times
     assert caplog.text.count("sending it again") == times - 1
+
+
+async def test_the_private_parts_of_aiohttp_that_are_written_to_still_exist():
+    """Assigning to a name that had been renamed would raise nothing."""
+    async with aiohttp.ClientSession() as session:
+        assert session._retry_connection is True
+        assert session.connector._keepalive_timeout == 15

@@ -297,7 +297,7 @@ def test_it_needs_one_worker(tmp_path):
 
 
 def test_serving_without_it_loads_no_tracing():
-    script = "import sys, tokenweir.commands.dispatch; print(*sys.modules)"
+    script = "import sys, tokenweir.cli.dispatch; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     assert "tokenweir.supervisor.main" in loaded
     assert not re.search(r"tokenweir\.(debug|config\.schema)", loaded)

@@ -23,7 +23,7 @@ PROMPTS = [
 
 @functools.cache
 def gpu_count():
-    ask = "from tokenweir.engine.hardware import gpus; print(len(gpus()))"
+    ask = "from tokenweir.engine.llama.hardware import gpus; print(len(gpus()))"
     return int(subprocess.check_output([sys.executable, "-c", ask]))
 
 

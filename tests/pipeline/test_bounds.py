@@ -114,7 +114,6 @@ def test_the_budget_is_never_overdrawn_and_no_client_can_fill_it(steps):
         Hold(budget, "ab"[n % 2], config.body_memory, config.timeouts.queue, is_reply=n > 3)
         for n in range(6)
     ]
-    holds[0].is_parsed = holds[1].is_parsed = True
     for place, size in steps:
         holds[place].shrink(size) if size % 3 == 0 else holds[place].try_to_grow(size)
         assert 0 <= budget.used == sum(hold.size for hold in holds) < config.body_memory

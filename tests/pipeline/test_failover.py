@@ -11,6 +11,7 @@ from aiohttp import web
 from harness import CHAT, CUT, DONE, FINISH, REQUEST, ROLE, completion, eventually, text
 from tokenweir.backends import health
 
+pytestmark = pytest.mark.usefixtures("each_client")
 GOOD = (ROLE, text("a"), FINISH, DONE)
 
 

@@ -134,7 +134,7 @@ async def test_a_cut_stream_ends_in_an_error_and_loses_nothing(proxy, upstream, 
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
 async def test_a_cut_typed_stream_ends_in_its_own_kind_of_error(proxy, upstream, path):
     upstream.streams(frame({"type": "ping"}))
-    result = await (await proxy()).post(path, {"stream": True})
+    result = await (await proxy()).post(path, REQUEST | {"stream": True})
     assert b"event: error\n" in result.body
     assert result.events[-1]["type"] == "error"
 

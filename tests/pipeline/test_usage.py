@@ -22,6 +22,7 @@ from harness import (
     frame,
     text,
 )
+from tokenweir.apis.endpoints import classify
 from tokenweir.apis.usage import outline, read_counts
 from tokenweir.core.exchange import Backend, Exchange
 from tokenweir.pipeline.usage_injection import extra_usage
@@ -341,5 +342,5 @@ async def test_the_other_lines_of_the_usages_event_are_kept(proxy, upstream, cha
     ],
 )
 def test_which_hosted_apis_are_asked(url, dialect, body, is_asked):
-    exchange = Exchange("POST", CHAT, "chat", body=body, backend=Backend("up", url, None))
+    exchange = Exchange("POST", classify("POST", CHAT), body=body, backend=Backend("up", url, None))
     assert (extra_usage(exchange, dialect) is not None) == is_asked

@@ -87,7 +87,7 @@ async def test_a_dead_worker_is_replaced_during_a_stuck_reload(serve):
 
 
 async def test_a_replacement_whose_start_hangs_gives_way_to_the_next_reload(serve):
-    run = await serve(workers=2, command=patched("workers._HOLD_CONNECTIONS = 1"))
+    run = await serve(workers=2, command=patched("worker_pool._HOLD_CONNECTIONS = 1"))
     run.write("tags.py", source(STUCK["import"]))
     os.kill(run.descendants()[0], signal.SIGKILL)
     await says(run, "did not start within 1 s")

@@ -40,7 +40,7 @@ async def test_sigterm_ends_a_proxy_with_a_stuck_hook(serve, tmp_path, workers, 
     hook = f"@hookimpl\nasync def on_request(): print('stuck', flush=True); {hang}"
     (tmp_path / "hook.py").write_text(source(hook))
     timeouts = {"shutdown": 0.1 if signals == 1 else 1000}
-    command = patched("workers.STOP_PATIENCE = 1.5")
+    command = patched("worker_pool.STOP_PATIENCE = 1.5")
     run = await serve(workers=workers, plugins=["./hook.py"], timeouts=timeouts, command=command)
     processes = [run.server.process.pid, *run.descendants()]
     call = asyncio.create_task(run.client.chat())

@@ -73,7 +73,10 @@ def serve(stack, upstream, tmp_path):
 
 def patched(*statements):
     """The command, with shorter waits in its main process."""
-    imports = "from tokenweir import child, cli, server, watchdog, workers"
+    imports = (
+        "from tokenweir import cli; from tokenweir.process import child, watchdog; "
+        "from tokenweir.server import server; from tokenweir.supervisor import worker_pool"
+    )
     return [sys.executable, "-c", "; ".join([imports, *statements, "cli.main()"])]
 
 

@@ -15,6 +15,7 @@ from tokenweir.apis.texts import Trail, texts_under
 from tokenweir.apis.usage import Counts, as_count, as_object, estimate_chunk, read_counts
 from tokenweir.net.event import Event
 
+DONE = b"data: [DONE]\n\n"
 _IDENTITY = ("id", "object", "created", "model", "system_fingerprint")
 _MESSAGE_TEXTS = ("reasoning", "reasoning_content", "content", "refusal")
 
@@ -54,7 +55,7 @@ class Chat(Api):
     }
     limit_fields = ("max_tokens", "max_completion_tokens", "n_predict")
     newer_limit_field: str | None = "max_completion_tokens"
-    terminator = b"data: [DONE]\n\n"
+    terminator = DONE
     turns_field = "messages"
 
     def as_chat(self, request: Json, id: str) -> Json:

@@ -17,7 +17,7 @@ from tokenweir.apis.stored import Stored
 APIS: dict[str, type[Api]] = {
     each.endpoint: each
     for module in pkgutil.iter_modules(apis.__path__)
-    if not module.ispkg and module.name not in ("endpoints", "shapes", "from_stream")
+    if not module.ispkg and module.name not in ("endpoints", "shapes")
     for each in vars(importlib.import_module(f"{apis.__name__}.{module.name}")).values()
     if isinstance(each, type) and issubclass(each, Api) and "endpoint" in vars(each)
 }

@@ -144,11 +144,11 @@ class RedisRateLimiter(RateLimiter):
         self._renewing = asyncio.create_task(self._renew())
 
     async def open(self, claim: Claim) -> Reject | None:
-        async with self._redis.use():
+        async with self._redis.use(claim.key):
             return await super().open(claim)
 
     async def reserve(self, claim: Claim) -> Reject | None:
-        async with self._redis.use():
+        async with self._redis.use(claim.key):
             return await super().reserve(claim)
 
     async def close(self, claim: Claim, tokens: int) -> None:
@@ -167,7 +167,7 @@ class RedisRateLimiter(RateLimiter):
 
     async def _catch_up(self, key: str, renew: bool) -> None:
         with contextlib.suppress(Unusable):
-            async with self._redis.use():
+            async with self._redis.use(key):
                 if (renewed := list(self.running[key]) if renew else []) or self._ended[key]:
                     await self._update(key, renewed)
                 # Those that ended meanwhile may just have been put back.

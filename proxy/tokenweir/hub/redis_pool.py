@@ -1,6 +1,7 @@
 """The connections to one Redis, and whether it can be used now."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 import time
@@ -10,6 +11,7 @@ from typing import Any
 log = logging.getLogger("tokenweir")
 _CONNECTIONS = 16
 _PATIENCE = 1.0
+_WAIT_FOR_TURN = 5.0
 _RETRY_AFTER = 2.0
 
 
@@ -25,12 +27,27 @@ class RedisPool:
         #: For use within `use`.
         self.client: Any = redis.Redis(connection_pool=self.pool)
         self._turns = asyncio.Semaphore(_CONNECTIONS)
+        self._keys_turns: dict[str, asyncio.Semaphore] = collections.defaultdict(
+            lambda: asyncio.Semaphore(_CONNECTIONS // 2)
+        )
         self._retry_at: float | None = None
 
     @contextlib.asynccontextmanager
-    async def use(self) -> AsyncIterator[None]:
+    async def _turn(self, key: str) -> AsyncIterator[None]:
+        """One key can take only half of the connections, and no call waits long for one."""
+        async with contextlib.AsyncExitStack() as taken:
+            try:
+                async with asyncio.timeout(_WAIT_FOR_TURN):
+                    await taken.enter_async_context(self._keys_turns[key])
+                    await taken.enter_async_context(self._turns)
+            except TimeoutError:
+                raise Unusable from None
+            yield
+
+    @contextlib.asynccontextmanager
+    async def use(self, key: str = "") -> AsyncIterator[None]:
         """The wait for a connection is not Redis's slowness, so it is outside the timeout."""
-        async with self._turns:
+        async with self._turn(key):
             if was_down := self._retry_at is not None:
                 if time.monotonic() < (self._retry_at or 0):
                     raise Unusable

@@ -1,7 +1,6 @@
 """Whose each stored response is, and which replica has it: in memory, and in Redis if it is set."""
 
 import collections
-import contextlib
 import hashlib
 import time
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from tokenweir.util.errors import Failure
 
 # Each key has a limit of its own, so that none can push out another's ids.
 _MOST_A_KEY = 100_000
+_TOLD_AT_ONCE = 100
 # As long as OpenAI keeps a response.
 _SECONDS_KEPT = 30 * 24 * 3600
 # Each id is a hash from its keys to its origin, and each key has a set of its ids by last use.
@@ -45,6 +45,10 @@ class Found(NamedTuple):
 
 class IdTable:
     def __init__(self) -> None:
+        #: What Redis has not been told yet.
+        self._untold: collections.deque[tuple[str, list[bytes], Origin]] = collections.deque(
+            maxlen=_MOST_A_KEY
+        )
         #: Least recently used first.
         self._by_key: dict[str, collections.OrderedDict[bytes, Origin]] = collections.defaultdict(
             collections.OrderedDict
@@ -60,11 +64,23 @@ class IdTable:
         while len(own) > _MOST_A_KEY:
             own.popitem(last=False)
         if redis is not None:
+            self._untold.append((key, digests, origin))
+            await self._tell(redis)
+
+    async def _tell(self, redis: RedisPool) -> None:
+        """Newest first, since a client is waiting for that one. Then a few that an outage left."""
+        for _ in range(min(len(self._untold), _TOLD_AT_ONCE)):
+            if not self._untold:
+                return
+            key, digests, origin = untold = self._untold.pop()
             names = [f"tokenweir:ids/{key}", *map(_redis_name, digests)]
             values = (key, msgspec.json.encode(origin), time.time(), _SECONDS_KEPT, _MOST_A_KEY)
-            with contextlib.suppress(Unusable):
-                async with redis.use():
+            try:
+                async with redis.use(key):
                     await redis.client.eval(_RECORD, len(names), *names, *values)
+            except Unusable:
+                self._untold.append(untold)
+                return
 
     async def look_up(self, key: str, ids: list[str], redis: RedisPool | None) -> list[Found]:
         digests = list(map(_digest, ids))
@@ -72,7 +88,7 @@ class IdTable:
         if redis is None or all(each.origin for each in found):
             return found
         try:
-            async with redis.use():
+            async with redis.use(key):
                 steps = redis.client.pipeline(transaction=False)
                 for digest in digests:
                     steps.hgetall(_redis_name(digest))

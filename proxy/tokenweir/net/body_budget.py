@@ -5,11 +5,13 @@ share and waits, and another client still finds room, however many there are.
 """
 
 import asyncio
+import collections
 
 from tokenweir.util.errors import Reject
 
-#: A request up to this size has the deeper reserve of small ones.
-_SMALL = 2**20
+# A request up to this part of the budget has the deeper reserve of small ones.
+_SMALL = 1 / 1024
+_PROVEN_LARGE = 4 * 2**20
 _MOST_WAITING = 256
 #: A reply or an event up to this size is no more than its connection buffers anyway.
 UNCOUNTED = 256 * 1024
@@ -27,6 +29,8 @@ class BodyBudget:
     def __init__(self) -> None:
         self.used = 0
         self._by_client: dict[str, int] = {}
+        #: What each client's waiting bodies hold already.
+        self._stalled: collections.Counter[str] = collections.Counter()
         self._overdrawn: dict[str, Hold] = {}
         #: Oldest first, each with the size that it wants and the size that it may come to.
         self._waiting: dict[asyncio.Future[None], tuple[Hold, int, int]] = {}
@@ -46,7 +50,16 @@ class BodyBudget:
 class Hold:
     """One body's part of the budget, in bytes."""
 
-    __slots__ = ("_budget", "_client", "_is_reply", "_limit", "_patience", "is_parsed", "size")
+    __slots__ = (
+        "_budget",
+        "_client",
+        "_is_reply",
+        "_is_waiting",
+        "_limit",
+        "_patience",
+        "_reply",
+        "size",
+    )
 
     def __init__(
         self, budget: BodyBudget, client: str, limit: int, patience: float, is_reply: bool = False
@@ -56,10 +69,9 @@ class Hold:
         self._limit = limit
         self._patience = patience
         self._is_reply = is_reply
+        self._is_waiting = False
         self.size = 0
-        #: Parsing can show that a body needs more than it was let in for. So that such bodies do
-        #: not all wait for each other, one of a client's at a time may go as deep as a reply.
-        self.is_parsed = False
+        self._reply: Hold | None = None
 
     def try_to_grow(self, size: int, may_reach: int = 0) -> bool:
         """Take `size` in all, if there is room for all that the body may come to.
@@ -73,28 +85,48 @@ class Hold:
         more = min(need, largest) - self.size
         free = limit - budget.used - more
         held = budget._by_client.get(self._client, 0) + more
-        reserve = _REPLY if self._is_reply else _LARGE_REQUEST if need > _SMALL else _SMALL_REQUEST
+        reserve = (
+            _REPLY
+            if self._is_reply
+            else _LARGE_REQUEST
+            if need > limit * _SMALL
+            else _SMALL_REQUEST
+        )
         if free < held * reserve:
-            if not self.is_parsed or self._client in budget._overdrawn or free < held * _REPLY:
+            # A body may prove larger than it was let in for. So that such bodies do not all wait
+            # for each other, one of a client's at a time may then go as deep as a reply.
+            if not (self.size and free >= held * _REPLY and self._may_overdraw(need)):
                 return False
             budget._overdrawn[self._client] = self
         self.size += taken
         budget._change(self._client, taken)
         return True
 
+    def _may_overdraw(self, need: int) -> bool:
+        budget, client = self._budget, self._client
+        if client in budget._overdrawn:
+            return budget._overdrawn[client] is self
+        # Not while the client has others running that will make room.
+        stalled = budget._stalled[client] + (0 if self._is_waiting else self.size)
+        return budget._by_client[client] - stalled < need / 4
+
     async def grow(self, size: int, may_reach: int = 0) -> None:
         """As `try_to_grow`, but wait for room, and raise a 503 if none comes."""
         if self.try_to_grow(size, may_reach):
             return
-        waiting = self._budget._waiting
+        budget, waiting = self._budget, self._budget._waiting
         # Each that waits has a socket's buffers, which the budget does not count.
         if sum(hold._client == self._client for hold, _, _ in waiting.values()) < _MOST_WAITING:
             turn = asyncio.get_running_loop().create_future()
             waiting[turn] = self, size, may_reach
+            self._is_waiting = True
+            budget._stalled += (own := collections.Counter({self._client: self.size}))
             try:
                 await asyncio.wait([turn], timeout=self._patience)
             finally:
                 del waiting[turn]
+                self._is_waiting = False
+                budget._stalled -= own
             if turn.done():
                 return
         message = (
@@ -110,5 +142,18 @@ class Hold:
                 del self._budget._overdrawn[self._client]
             self._budget._change(self._client, change)
 
-    def for_reply(self) -> "Hold":
-        return Hold(self._budget, self._client, self._limit, self._patience, is_reply=True)
+    async def grow_reply(self, size: int, length: int | None, limit: int) -> None:
+        """Make room for this request's reply: once as it is read, and once as parsed or sent."""
+        if self._reply is None:
+            self._reply = Hold(self._budget, self._client, self._limit, self._patience, True)
+        await self._reply.grow(2 * size, 2 * likely_size(size, length, limit))
+
+    def release(self) -> None:
+        self.shrink()
+        if self._reply is not None:
+            self._reply.shrink()
+
+
+def likely_size(so_far: int, length: int | None, limit: int) -> int:
+    """A body of unknown length is taken for the largest only once it has proved large."""
+    return min(length or (limit if so_far > _PROVEN_LARGE else so_far), limit)

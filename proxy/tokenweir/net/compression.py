@@ -18,7 +18,8 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: zlib.decompressobj(_GZIP_OR_ZLIB),
     "deflate": lambda: zlib.decompressobj(_GZIP_OR_ZLIB),
-    "zstd": zstd.ZstdDecompressor,
+    # HTTP allows a window of 8 MiB (RFC 9659), where the library would take 128.
+    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 23}),
     "br": brotli.Decompressor,
 }
 Read = Callable[[], Awaitable[bytes]]
@@ -32,6 +33,11 @@ def unpacking(content_encoding: str, read: Read) -> Read:
     """A `read` that gives the unpacked body. Raises KeyError for an encoding that is not known."""
     name = content_encoding.lower()
     return read if name in ("", "identity") else _Unpacker(name, read).read
+
+
+def window_size(content_encoding: str) -> int:
+    """The memory that a decompressor may fill, however little it has given yet."""
+    return {"br": 16 * 2**20, "zstd": 8 * 2**20}.get(content_encoding.lower(), 0)
 
 
 class _Unpacker:

@@ -10,7 +10,7 @@ from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 
 from tokenweir.net import compression
-from tokenweir.net.body_budget import Hold
+from tokenweir.net.body_budget import Hold, likely_size
 from tokenweir.util.errors import Reject
 
 # The `model` field of a multipart form, as in an audio upload.
@@ -39,6 +39,7 @@ class BodyReader:
             raise Reject(message, 415, code="unsupported_encoding") from None
         self.size = 0
         self.hold = hold
+        self._window = compression.window_size(encoding) if encoding else 0
         #: The size that the body will have, if that is known.
         self.length = None if encoding else request.content_length
         self.max_body = max_body
@@ -53,6 +54,8 @@ class BodyReader:
 
     async def read(self, deadline: float | None = None) -> bytes:
         """The next piece, or b"" at the end."""
+        if self._window and not self.size:
+            await self.hold.grow(self._window)
         try:
             if self._content.is_eof():
                 piece = await self._read()
@@ -80,8 +83,9 @@ class BodyReader:
             pieces.append(piece)
             if self.size == self.length:
                 break
-            may_reach = self.length or (self.max_body if self.size > _PIECE else 0)
-            await self.hold.grow(self.size, COPIES * min(may_reach, self.max_body))
+            may_reach = COPIES * likely_size(self.size, self.length, self.max_body)
+            await self.hold.grow(self.size + self._window, may_reach)
+        self._read = self._content.readany  # Lets go of the decompressor.
         return pieces
 
     def _deadline(self) -> float:

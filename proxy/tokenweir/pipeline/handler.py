@@ -1,36 +1,47 @@
-"""One request's way through the proxy, from its first byte to `on_finish`."""
+"""One request, from its first byte to `on_finish`. `run` is the whole way, from top to bottom."""
 
-import contextlib
 import time
-from collections.abc import Awaitable
 
 from aiohttp import web
 
 from tokenweir.apis.endpoints import Target
-from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
+from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
 from tokenweir.backends.reports import list_models
 from tokenweir.backends.router import Router
 from tokenweir.config.model import Config, Route
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
-from tokenweir.net import headers
-from tokenweir.net.body_budget import UNCOUNTED, Hold
+from tokenweir.net.body_budget import Hold
 from tokenweir.net.payload import Payload
 from tokenweir.pipeline import access, origins
-from tokenweir.pipeline.attempt import Forwarder
 from tokenweir.pipeline.failover import Failover
+from tokenweir.pipeline.forwarder import Answer, Forwarder, as_if_sent, wants_stream
 from tokenweir.pipeline.quota import Account
 from tokenweir.pipeline.request_body import RequestBody, read_request
-from tokenweir.pipeline.response import Delivery, wants_stream
+from tokenweir.pipeline.response import Responder
 from tokenweir.pipeline.services import Services
 from tokenweir.pipeline.stored_responses import StoredIds
-from tokenweir.pipeline.stream import Source
+from tokenweir.pipeline.stream import Stream
 from tokenweir.pipeline.token_meter import TokenMeter
 from tokenweir.telemetry.access_log import entry_for
-from tokenweir.util.errors import Reject, StreamCut
+from tokenweir.util.errors import Failure, Reject, StreamCut
+
+_HUNG_UP = 499  # As nginx logs it.
 
 
 class RequestHandler:
+    # Each is set by the step that makes it, if the request gets so far.
+    _account: Account | None = None
+    _hold: Hold | None = None
+    _body: RequestBody | None = None
+    _model: str | None = None
+    _stored: StoredIds | None = None
+    _forwarder: Forwarder | None = None
+    _failover: Failover | None = None
+    _meter: TokenMeter | None = None
+    _stream: Stream | None = None
+    _is_answered_early = _client_streams = False
+
     def __init__(
         self,
         config: Config,
@@ -42,207 +53,208 @@ class RequestHandler:
         self._config = config
         self._router = router
         self._services = services
-        self._metrics = services.metrics
         self._request = request
         self._target = target
         query = request.raw_path.partition("?")[2]
-        self._exchange = Exchange(request.method, target, request.headers.copy(), _query=query)
-        self._meter = TokenMeter(self._exchange)
-        self._delivery = Delivery(config, request, self._exchange, self._meter)
-        self._model: str | None = None
-        self._account: Account | None = None
-        self._failover: Failover | None = None
-        self._request_body: RequestBody | None = None
-        self._answer: UpstreamResponse | None = None
-        self._stored: StoredIds | None = None
+        self._exchange = exchange = Exchange(
+            request.method, target, request.headers.copy(), _query=query
+        )
+        self._responder = Responder(request, exchange, target.api)
+        observe = services.new_observer
+        self._observer = observer = observe(config, request, exchange) if observe else None
+        self._chain = observer.watch(config.chain) if observer else config.chain
 
     async def run(self) -> web.StreamResponse:
-        self._metrics.in_flight += 1
+        exchange, response = self._exchange, None
+        self._services.metrics.in_flight += 1
         try:
-            self._answer = await self._obtain_answer()
-            while True:
-                try:
-                    return await self._delivery.deliver(self._source(), self)
-                except StreamCut as cut:
-                    if not await self._ask_elsewhere(cut, is_unseen=not self._delivery.has_begun):
-                        raise
+            body = await self._read()
+            route = await self._route(body)
+            if (reply := await self._chain.inbound("on_request", exchange)) is not None:
+                self._is_answered_early = True
+                answer = as_if_sent(exchange, reply)
+            elif route is None:
+                listing = await list_models(self._router, exchange)
+                answer = Reply._from_wire(await listing.read(), 200, listing.headers)
+            else:
+                answer = await self._send(route, body)
+            response = await self._respond(answer)
         except Exception as error:
-            return self._delivery.fail(error)
+            response = self._responder.send_error(error)
         finally:
-            self._metrics.in_flight -= 1
-            if self._answer is not None:
-                self._answer.close()
-            if self._failover is not None:
-                self._failover.close()
-            if self._request_body is not None:
-                self._request_body.close()
-            self._delivery.close()
-            self._finish()
+            self._finish(response)
+        return response
 
-    def cut_short(self) -> None:
-        if self._answer is not None:
-            self._answer.interrupt(StreamCut("The proxy is shutting down.", 503))
-
-    async def _obtain_answer(self) -> UpstreamResponse:
-        request, exchange, delivery = self._request, self._exchange, self._delivery
-        router, config, hub = self._router, self._config, self._services.hub
+    async def _read(self) -> RequestBody:
+        """Let the client in, and only then read its body."""
+        config, request, exchange = self._config, self._request, self._exchange
         if cors := origins.admit(config, request):
             exchange.response_headers.update(cors)
-        account = limited = None
+        is_limited = False
         if config.keys:
             self._account = account = Account(config, exchange)
-            limited = account.key if account.key.models is not None else None
-            await account.open(hub, self._target)
-        hold = Hold(
-            self._services.body_budget,
-            exchange.key_name or request.remote or "",
-            config.body_memory,
-            config.timeouts.queue,
-        )
-        delivery.holds.append(hold)
-        self._request_body = request_body = await read_request(
-            request, exchange, config, hold, needs_model=bool(limited) or not router.is_trivial
-        )
-        self._model = request_body.model
-        delivery.client_streams = wants_stream(exchange)
-        if limited:
-            access.check_models(limited, request, exchange, request_body)
-        if exchange.endpoint == "models" and (limited or not router.own_listing):
-            return await self._list_models()
-        if exchange.path == "/v1/models" and router.own_listing:
-            delivery.watcher = self._remember_listing
-        if self._target.may_store:
-            self._stored = StoredIds(config, router, hub, self._target, exchange)
-        route = await self._first_route(request_body.model)
-        delivery.chain = route.chain
-        access.check_path(config, request, self._target, router.holds_key(route))
-        if account is not None and account.counts_tokens:
-            await account.reserve(hub)
-        reply = await route.chain.inbound("on_request", exchange)
-        if reply is not None:
-            return self._answer_with(reply)
-        if exchange._rerouted_to is not None:
-            if limited:
-                limited.check(exchange._rerouted_to)
-            route = await self._route(exchange._rerouted_to)
-            access.check_path(config, request, self._target, router.holds_key(route))
-        home = None
-        if (stored := self._stored) is not None:
-            delivery.is_always_whole = not self._target.passthrough
-            if stored.matters:
-                # Again, since a plugin may have named the key or changed the ids.
+            is_limited = account.key.models is not None
+            await account.open(self._services.hub, self._target)
+        client = exchange.key_name or request.remote or ""
+        budget = self._services.body_budget
+        self._hold = hold = Hold(budget, client, config.body_memory, config.timeouts.queue)
+        needs_model = is_limited or not self._router.is_trivial
+        self._body = body = await read_request(request, exchange, config, hold, needs_model)
+        self._model, self._client_streams = body.model, wants_stream(exchange)
+        if self._observer:
+            self._observer.read(body)
+        if is_limited:
+            access.check_models(account.key, request, exchange, body)
+        return body
+
+    async def _route(self, body: RequestBody) -> Route | None:
+        """Choose the route, and with it the chain. None means that the proxy lists its models."""
+        config, router, account = self._config, self._router, self._account
+        target, model = self._target, body.model
+        if target.api.lists_models and (
+            not router.own_listing or (account and account.key.models is not None)
+        ):
+            if any(pool.holds_key for pool in router.pools.values()):
+                origins.guard_held_key(config, self._request)
+            return None
+        if target.may_store:
+            self._stored = stored = StoredIds(
+                config, router, self._services.hub, target, self._exchange
+            )
+            # A stored response takes the route that it was made on, and so meets the same plugins.
+            if (model is None or target.stored_id) and stored.matters:
                 await stored.check()
-                home, delivery.watcher = stored.home(route), self._note_stored
-        self._failover = Failover(self._forwarder(request_body), router, route, self._metrics, home)
-        answer = await self._forward(self._failover)
-        if request_body.size > UNCOUNTED:
-            hold.shrink(
-                max(hold.size - request_body.size, request_body.size)
-            )  # The copy that was sent.
-        return answer
+                if origin := stored.origin:
+                    self._model = origin.model
+                    model = origin.model if router.match(origin.model) else origin.backend
+        route = await self._find_route(model)
+        self._chain = self._observer.watch(route.chain) if self._observer else route.chain
+        if account and account.counts_tokens:
+            await account.reserve(self._services.hub)
+        return route
 
-    async def _list_models(self) -> UpstreamResponse:
-        if any(pool.holds_key for pool in self._router.pools.values()):
-            origins.guard_held_key(self._config, self._request)
-        reply = await self._delivery.chain.inbound("on_request", self._exchange)
-        if reply is not None:
-            return self._answer_with(reply)
-        return await list_models(self._router, self._exchange)
+    async def _find_route(self, model: str | None) -> Route:
+        try:
+            route = await self._router.route(model, self._exchange)
+        except Reject as refusal:
+            if self._observer:
+                self._observer.routed(model, refusal)
+            raise
+        if self._observer:
+            self._observer.routed(model, route)
+        access.check_path(self._config, self._request, self._target, self._router.holds_key(route))
+        return route
 
-    async def _remember_listing(self, listing: Payload) -> None:
-        if isinstance(listing, Reply) and (pool := self._router.own_listing):
-            pool.remember(listing)
-
-    async def _first_route(self, model: str | None) -> Route:
-        """A request that names only a stored response takes the route that the response took."""
-        if (stored := self._stored) is not None and model is None and stored.matters:
+    async def _send(self, route: Route, body: RequestBody) -> Answer:
+        exchange, home = self._exchange, None
+        if (model := exchange._rerouted_to) is not None:
+            if self._account:
+                self._account.key.check(model)
+            route = await self._find_route(model)
+        if (stored := self._stored) and stored.matters:
+            # Now, since a plugin may have named the key or changed the ids.
             await stored.check()
-            if (origin := stored.origin) is not None:
-                self._model = model = origin.model
-                if self._router.match(model) is None:
-                    model = origin.backend
-        return await self._route(model)
-
-    async def _note_stored(self, seen: Payload) -> None:
-        assert self._stored is not None and self._failover is not None
-        is_plugins = self._delivery.success == "answered"
-        if is_plugins or (replica := self._failover.replica) is None:
-            return
-        await self._stored.note(json := seen._peek(), self._model, replica)
-        if self._account is not None:
-            self._account.see(json, self._services.unseen_output)
-
-    # Tracing overrides these two.
-    def _route(self, model: str | None) -> Awaitable[Route]:
-        return self._router.route(model, self._exchange)
-
-    def _forwarder(self, request_body: RequestBody) -> Forwarder:
-        return Forwarder(
-            self._request,
-            self._target,
-            request_body,
-            self._exchange,
-            self._delivery.chain,
-            self._config,
+            home = stored.home(route)
+        self._forwarder = forwarder = Forwarder(
+            self._config, self._request, exchange, body, self._chain, self._observer
         )
+        self._failover = Failover(forwarder, self._router, route, self._services.metrics, home)
+        return await self._failover.send()
 
-    async def _forward(self, failover: Failover) -> UpstreamResponse:
-        answer = await failover.forward()
-        return self._answer_with(answer) if isinstance(answer, Reply) else answer
+    async def _respond(self, answer: Answer) -> web.StreamResponse:
+        exchange, chain, responder = self._exchange, self._chain, self._responder
+        self._meter = meter = TokenMeter(exchange)
+        if isinstance(answer, Reply):
+            meter.see_reply(answer)
+            if self._stored or self._target.api.lists_models:
+                await self._remember(answer)
+            status = answer.status
+            reply = await chain.outbound(exchange, answer)
+            # A plugin that put its own reply in place of an error, or asked the backend for a
+            # whole one, has not changed what the client is waiting for.
+            as_stream = (
+                self._client_streams
+                and (reply is not answer or reply.status != status or not wants_stream(exchange))
+                and not reply.is_error
+            )
+            return await responder.send_whole(reply, chain, as_stream)
+        if answer.is_event_stream:
+            on_event = self._remember if self._stored else None
+            self._stream = Stream(self._config, exchange, meter, answer, self._failover, on_event)
+            return await self._stream.relay(chain, responder)
+        if isinstance(answer, UpstreamWebSocket):
+            return await responder.relay_socket(answer, self._config.max_body)
+        # Plugins see only the status and headers of audio and files.
+        reply = await chain.outbound(exchange, Reply._from_wire(b"", answer.status, answer.headers))
+        if reply._current_bytes():
+            return await responder.send_whole(reply, chain)
+        return await responder.relay_body(reply, answer)
 
-    async def _ask_elsewhere(self, cut: StreamCut, is_unseen: bool) -> bool:
-        """The answer broke off. If the client has seen none of it, another may take its place."""
-        assert self._answer is not None
-        self._answer.close()
-        if self._failover is None or not (self._failover.may_follow(cut) and is_unseen):
-            return False
-        self._answer = await self._forward(self._failover)
-        return True
+    async def _remember(self, seen: Payload) -> None:
+        """What later requests need to know of a backend's reply or event."""
+        if self._is_answered or not (self._failover and (replica := self._failover.replica)):
+            return
+        if not (stored := self._stored):
+            pool = self._router.own_listing
+            if pool and isinstance(seen, Reply) and self._target.path == "/v1/models":
+                pool.remember(seen)
+        elif stored.matters:
+            await stored.note(json := seen._peek(), self._model, replica)
+            if self._account:
+                self._account.see(json, self._services.unseen_output)
 
-    def can_move_on(self) -> bool:
-        return self._failover is not None and self._failover.can_move_on()
+    def _finish(self, response: web.StreamResponse | None) -> None:
+        """Let go of everything, and then count, charge, log and run `on_finish`."""
+        exchange, services, meter = self._exchange, self._services, self._meter
+        metrics, failover, responder = services.metrics, self._failover, self._responder
+        metrics.in_flight -= 1
+        self._stream = None  # It refers back to this.
+        if failover:
+            failover.close()
+        if self._body:
+            self._body.close()
+        if self._hold:
+            self._hold.release()
+        status = self._note_outcome()
+        served = exchange.outcome == "ok" or exchange.stats.has_output
+        model = metrics.model_label(self._model, self._router.knows, served)
+        blank, gaps = (meter.blank, meter.gaps) if meter else (False, None)
+        metrics.record(exchange, model, status, blank, gaps)
+        if exchange.outcome == "rejected" and responder.error and responder.error.plugin:
+            metrics.rejections[responder.error.plugin,] += 1
+        if account := self._account:
+            metrics.key_requests[account.name, model, status] += 1
+            sent_at = failover.sent_at if failover and not self._is_answered else None
+            account.close(services, model, sent_at)
+        if (form := self._config.access_log) != "off":
+            attempts, client = failover.attempts if failover else 0, self._request.remote
+            entry = entry_for(exchange, self._model, client, responder.request_id, attempts)
+            services.access_log.add(form, entry)
+        self._chain.finish(exchange)
+        if self._observer:
+            self._observer.finished(response)
 
-    async def resume(self, cut: StreamCut, is_unseen: bool) -> Source | None:
-        """The status has gone out, so only another stream will do."""
-        with contextlib.suppress(Reject):
-            if await self._ask_elsewhere(cut, is_unseen):
-                answer, _ = source = self._source()
-                is_stream = headers.media_type(answer.headers) == "text/event-stream"
-                return source if is_stream and answer.status == 200 else None
-        return None
-
-    def _source(self) -> Source:
-        assert self._answer is not None
-        return self._answer, self._failover.forwarder.extra_usage if self._failover else None
-
-    def _answer_with(self, reply: Reply) -> UpstreamResponse:
-        """A plugin's reply as a backend would have sent it, which leaves the plugin's own as is."""
-        self._delivery.success = "answered"
-        exchange, reply_headers = self._exchange, headers.for_client(reply.headers)
-        if wants_stream(exchange) and not reply.is_error:
-            reply_headers["Content-Type"] = "text/event-stream"
-            body = exchange._target.api.as_stream(exchange.body, reply.json)
+    def _note_outcome(self) -> int:
+        exchange, error, status = self._exchange, self._responder.error, self._responder.status
+        if error is not None:
+            exchange.outcome = "failed" if isinstance(error, Failure) else "rejected"
+            status = error.status
+        elif status is None:
+            exchange.outcome, status = "cancelled", _HUNG_UP
+        elif self._is_answered:
+            exchange.outcome = "answered"
         else:
-            body = reply._current_bytes() or b""
-        return BufferedResponse(reply.status, reply_headers, body)
-
-    def _finish(self) -> None:
-        exchange, meter, delivery = self._exchange, self._meter, self._delivery
-        exchange.outcome, status = delivery.ending
+            has_failed = status >= 400 or (self._meter and self._meter.saw_error)
+            exchange.outcome = "failed" if has_failed else "ok"
         exchange.status = status
         exchange.stats._ended = time.monotonic()
-        served = exchange.outcome == "ok" or exchange.stats.has_output
-        model = self._metrics.model_label(self._model, self._router.knows, served)
-        self._metrics.record(exchange, model, status, meter.blank, meter.gaps)
-        if delivery.refused_by:
-            self._metrics.rejections[delivery.refused_by,] += 1
-        if account := self._account:
-            self._metrics.key_requests[account.name, model, status] += 1
-            failover = self._failover if delivery.success == "ok" else None
-            account.close(self._services, model, failover.sent_at if failover else None)
-        if (form := self._config.access_log) != "off":
-            attempts = self._failover.attempts if self._failover else 0
-            client = self._request.remote
-            entry = entry_for(exchange, self._model, client, delivery.request_id, attempts)
-            self._services.access_log.add(form, entry)
-        delivery.chain.finish(exchange)
+        return status
+
+    @property
+    def _is_answered(self) -> bool:
+        """Whether a plugin answered in a backend's place."""
+        return self._is_answered_early or bool(self._forwarder and self._forwarder.is_answered)
+
+    def cut_short(self) -> None:
+        if self._failover:
+            self._failover.interrupt(StreamCut("The proxy is shutting down.", 503))

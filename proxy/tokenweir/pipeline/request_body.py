@@ -11,7 +11,7 @@ from aiohttp import web
 from tokenweir.config.model import Config
 from tokenweir.core.exchange import Exchange
 from tokenweir.net import headers
-from tokenweir.net.body_budget import Hold
+from tokenweir.net.body_budget import UNCOUNTED, Hold
 from tokenweir.net.upload import COPIES, BodyReader, Upload
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
@@ -32,8 +32,10 @@ class RequestBody:
     #: The body when it is not a JSON object. None when `exchange.body` is the body.
     opaque: bytes | Upload | None
     model: str | None
+    hold: Hold
     #: That of a JSON body, in bytes.
     size: int = 0
+    _was_sent: bool = False
 
     def encode(self, exchange: Exchange, added: dict[str, Any] | None) -> bytes | Upload:
         """The body to send on.
@@ -50,6 +52,12 @@ class RequestBody:
             self.opaque.rename_model(exchange.body.get("model"))
         return self.opaque
 
+    def note_sent(self) -> None:
+        """The copy that was sent is no longer in memory."""
+        if self.size > UNCOUNTED and not self._was_sent:
+            self._was_sent = True
+            self.hold.shrink(max(self.hold.size - self.size, self.size))
+
     def close(self) -> None:
         if isinstance(self.opaque, Upload):
             self.opaque.close()
@@ -59,13 +67,14 @@ async def read_request(
     request: web.BaseRequest, exchange: Exchange, config: Config, hold: Hold, needs_model: bool
 ) -> RequestBody:
     """Read the body, and put its JSON in `exchange.body`."""
-    needs_json = exchange.endpoint not in ("models", "other")
+    api = exchange._target.api
+    needs_json = api.takes_json
     if not (request.body_exists or needs_json):
         await hold.grow(_A_REQUEST)
-        return RequestBody(b"", request.query.get("model"))
+        return RequestBody(b"", request.query.get("model"), hold)
     kind = headers.media_type(request.headers)
     is_form = kind == "multipart/form-data"
-    is_sound = exchange.endpoint == "audio" and (is_form or kind.startswith(_SOUND_TYPES))
+    is_sound = api.takes_uploads and (is_form or kind.startswith(_SOUND_TYPES))
     may_stream = is_sound or not (needs_json or headers.is_json(request.headers))
     reader = BodyReader(
         request, config.max_body, config.timeouts.request, hold, is_held=not may_stream
@@ -80,17 +89,18 @@ async def read_request(
         # On an inference endpoint, JSON under another content type is still JSON.
         if not needs_json or start.lstrip(b" \t\r\n\xef\xbb\xbf")[:1] not in (b"{", b""):
             upload = await Upload.begin(reader, start, is_form, needs_model)
-            return RequestBody(upload, upload.model or request.query.get("model"))
+            return RequestBody(upload, upload.model or request.query.get("model"), hold)
     pieces = await reader.read_rest(pieces)
     size = reader.size
     if not hold.try_to_grow(least := COPIES * size + _A_REQUEST):
         await hold.grow(least)
+    if reader.length is None:
+        hold.shrink(least)  # It counted a decompressor too.
     try:
         if size > MAX_VALUES:
             await _refuse_too_many_values(pieces)
         pieces[:] = [data := b"".join(pieces)]
         body, memory = await _parse(data)
-        hold.is_parsed = True
         if not hold.try_to_grow(memory := memory + least - size):
             del body  # What waits must hold no more than the budget knows of.
             await hold.grow(memory)
@@ -98,10 +108,10 @@ async def read_request(
     except Reject as refusal:
         if needs_json or refusal.status == 503:
             raise
-        return RequestBody(b"".join(pieces), request.query.get("model"))
+        return RequestBody(b"".join(pieces), request.query.get("model"), hold)
     exchange.body = body
     model = body.get("model")
-    return RequestBody(None, model if isinstance(model, str) else None, size)
+    return RequestBody(None, model if isinstance(model, str) else None, hold, size)
 
 
 async def _parse(data: bytes) -> tuple[dict[str, Any], int]:

@@ -1,16 +1,11 @@
 """What one process keeps from config to config."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
 from tokenweir.hub.hub import Hub
 from tokenweir.net.body_budget import BodyBudget
+from tokenweir.pipeline.observer import NewObserver
 from tokenweir.pipeline.unseen_output import UnseenOutput
 from tokenweir.telemetry.access_log import AccessLog
 from tokenweir.telemetry.metrics import Metrics
-
-if TYPE_CHECKING:
-    from tokenweir.pipeline.handler import RequestHandler
 
 
 class Services:
@@ -22,8 +17,7 @@ class Services:
         self.body_budget = BodyBudget()
         self.unseen_output = UnseenOutput()
         self.access_log = AccessLog()
-        #: Called in place of `RequestHandler`, with its arguments, where exchanges are traced.
-        self.new_handler: Callable[..., RequestHandler] | None = None
+        self.new_observer: NewObserver | None = None
 
     async def close(self) -> None:
         await self.unseen_output.close()

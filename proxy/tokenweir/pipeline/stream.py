@@ -3,109 +3,89 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from typing import Protocol
 
 from aiohttp import web
 
-from tokenweir.apis import replies
-from tokenweir.apis.stream_errors import ServerError, is_servers_fault
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.config.model import Config
 from tokenweir.core.exchange import Exchange
-from tokenweir.net import headers, sse
+from tokenweir.net import sse
 from tokenweir.net.body_budget import UNCOUNTED
 from tokenweir.net.event import Event
-from tokenweir.net.payload import Payload
+from tokenweir.pipeline.failover import Failover, ServerError
+from tokenweir.pipeline.response import Responder
 from tokenweir.pipeline.stream_writer import StreamWriter
 from tokenweir.pipeline.token_meter import TokenMeter
-from tokenweir.pipeline.usage_injection import ExtraUsage
 from tokenweir.plugin_host.chain import Chain, pass_on_cancellation
 from tokenweir.plugin_host.stream_stages import StreamStages
 from tokenweir.util.errors import Failure, Reject, StreamCut
 
-Source = tuple[UpstreamResponse, ExtraUsage | None]
-Watcher = Callable[[Payload], Awaitable[None]]
 
+class Stream:
+    #: Why the stream ends in an error event of ours, if it does.
+    _error: Reject | None = None
+    _client_gone = _read_was_cancelled = False
 
-class Resumption(Protocol):
-    def can_move_on(self) -> bool:
-        """Whether the request could be sent somewhere else."""
-
-    async def resume(self, cut: StreamCut, is_unseen: bool) -> Source | None:
-        """Another source, if there is one and the client has seen nothing yet."""
-
-
-class Relay:
     def __init__(
         self,
-        exchange: Exchange,
-        source: Source,
-        meter: TokenMeter,
         config: Config,
-        resumption: Resumption,
-        watcher: Watcher | None,
-        make_room: Callable[[int, int], Awaitable[None]],
+        exchange: Exchange,
+        meter: TokenMeter,
+        upstream: UpstreamResponse,
+        failover: Failover | None,
+        on_event: Callable[[Event], Awaitable[None]] | None,
     ) -> None:
-        self._exchange = exchange
-        self._source = source
-        self._resumption = resumption
-        self._watcher = watcher
-        self._make_room = make_room
-        self._meter = meter
+        """`on_event` is shown each event that is more than a token, before the plugins are."""
         self._config = config
-        #: Why the stream ended in an error event of ours, if it did.
-        self.error: Reject | None = None
-        #: Whether the last event has been handed to the client's connection.
-        self.ended = False
+        self._exchange = exchange
+        self._api = exchange._target.api
+        self._meter = meter
+        self._upstream = upstream
+        self._failover = failover
+        self._on_event = on_event
         # A plugin may end the stream before its source does, and then the terminator is ours.
-        self._terminator = replies.DONE if exchange.endpoint in replies.ENDS_WITH_DONE else b""
-        self._client_gone = False
-        self._read_was_cancelled = False
+        self._terminator = self._api.terminator
 
-    async def run(
-        self, chain: Chain, request: web.BaseRequest, response: web.StreamResponse
-    ) -> None:
-        writer = StreamWriter(request, self._config.timeouts.keepalive)
-        source = self._events(writer)
-        stages = StreamStages(chain)
+    async def relay(self, chain: Chain, responder: Responder) -> web.StreamResponse:
+        writer = StreamWriter(responder.request, self._config.timeouts.keepalive)
+        source, stages = self._events(writer), StreamStages(chain)
         try:
             events = await stages.connect(self._exchange, source)
-            if added := self._exchange.response_headers:
-                response.headers.update(headers.sendable(headers.for_client(added)))
-            await response.prepare(request)
-            writer.open(response)
+            status, sent = self._upstream.status, self._upstream.headers
+            sent["X-Accel-Buffering"] = "no"
+            writer.open(response := await responder.begin(status, sent))
             try:
                 pumping: Awaitable[None] = writer.writing_at_each_pause(self._pump(events, writer))
                 if stages.may_hang:
-                    pumping = stages.in_time(pumping, lambda: self._plugins_wait(writer, source))
+                    pumping = stages.in_time(pumping, lambda: _plugins_wait(writer, source))
                 await pumping
             except BaseException as error:
                 pass_on_cancellation(error)
                 if self._client_gone:
                     raise ConnectionResetError from error
-                if error is not self.error:
-                    self.error = stages.blame(error)
-            if self._read_was_cancelled and self.error is None:
+                if error is not self._error:
+                    self._error = stages.blame(error)
+            if self._read_was_cancelled and self._error is None:
                 # A timeout around anext() ends the source, which then looks complete.
                 message = f"Plugin {chain.suspects('on_stream')} cancelled a read of the stream."
-                self.error = Failure(message, 500, code="plugin_error")
+                self._error = Failure(message, 500, code="plugin_error")
             # Before the last write, which a slow client may hold up: generation stops now.
-            self._source[0].close()
-            if self.error is not None:
-                writer.put(self._exchange._target.api.error_event(self.error, writer.last_events))
-            self.ended = True
+            self._upstream.close()
+            if self._error is not None:
+                writer.put(self._api.error_event(self._error, writer.last_events))
+            # Clients hang up as soon as they have read the end, which is no cancellation.
+            responder.end(self._error or (502 if self._meter.saw_error else status))
             writer.close()
-            await response.write_eof(writer.take() + (b"" if self.error else self._terminator))
+            await response.write_eof(writer.take() + (b"" if self._error else self._terminator))
+            return response
         finally:
+            if self._error is not None and responder.error is None:
+                responder.end(self._error)
             writer.close()
-            self._source[0].close()
+            self._upstream.close()
             await stages.close()
             if not getattr(source, "ag_running", False):
                 await source.aclose()
-
-    def _plugins_wait(self, writer: StreamWriter, source: AsyncGenerator[Event, None]) -> object:
-        """What the stream is waiting for, unless that is the backend or the client."""
-        return None if getattr(source, "ag_running", 0) or writer.is_held_up else writer.awaited
 
     async def _pump(self, events: AsyncIterator[Event], writer: StreamWriter) -> None:
         put = writer.put
@@ -121,16 +101,16 @@ class Relay:
             raise
 
     async def _events(self, writer: StreamWriter) -> AsyncGenerator[Event, None]:
-        meter, terminator = self._meter, self._terminator
+        meter, failover = self._meter, self._failover
         while True:
-            answer, extra_usage = self._source
-            framer, is_opening = sse.Framer(self._config.max_body), True
+            upstream, framer = self._upstream, sse.Framer(self._config.max_body)
+            extra_usage, is_opening = failover.forwarder.extra_usage if failover else None, True
             try:
                 while True:
-                    data = await answer.read()
+                    data = await upstream.read()
                     now = time.monotonic()
                     if extra_usage is not None and extra_usage.must_look_ahead(data):
-                        data = await extra_usage.look_ahead(data, answer)
+                        data = await extra_usage.look_ahead(data, upstream)
                     events = framer.feed(data) if data else framer.finish()
                     if not events and framer.held > UNCOUNTED:
                         await self._hold_event(framer.held)
@@ -142,21 +122,21 @@ class Relay:
                             if sse.is_done(event):
                                 meter.see_done()
                                 self._terminator = event._encode()
-                                answer.expect_end()
+                                upstream.expect_end()
                                 return
                             if is_opening and (is_opening := self._is_unseen(writer)):
                                 self._leave_if_failing(event)
                             meter.see_event(event, now)
-                            if self._watcher is not None:
-                                await self._watcher(event)
+                            if self._on_event is not None:
+                                await self._on_event(event)
                         if extra_usage is None or extra_usage.hide(event):
                             yield event
                     if not data:
                         break
-                    if not answer.at_end and writer.note_read(now):
+                    if not upstream.at_end and writer.note_read(now):
                         await self._flush(writer)
                 self._terminator = b""
-                if meter.is_complete(answer.end_is_marked):
+                if meter.is_complete(upstream.end_is_marked):
                     return
                 raise StreamCut("The backend's stream ended before the reply was finished.")
             except asyncio.CancelledError:
@@ -167,19 +147,22 @@ class Relay:
                 # After an error event of the backend's own, a second one would only hide it.
                 if meter.saw_error:
                     return
-                if not await self._resume(cut, self._is_unseen(writer)):
-                    if isinstance(cut, ServerError):
-                        meter.see_event(cut.event, time.monotonic())
-                        yield cut.event
-                        return
-                    # Kept here, so that the client hears of it even if a plugin catches it.
-                    self.error = cut
-                    raise
-                self._terminator = terminator
+                if await self._resume(cut, self._is_unseen(writer)):
+                    continue
+                if isinstance(cut, ServerError):
+                    meter.see_event(cut.event, time.monotonic())
+                    yield cut.event
+                    return
+                # Kept here, so that the client hears of it even if a plugin catches it.
+                self._error = cut
+                raise
 
     async def _hold_event(self, size: int) -> None:
         try:
-            await self._make_room(size, self._config.max_body)
+            if self._failover:
+                await self._failover.forwarder.body.hold.grow_reply(
+                    size, None, self._config.max_body
+                )
         except Reject as refusal:
             raise StreamCut(refusal.message, 503) from None
 
@@ -187,14 +170,20 @@ class Relay:
         return self._meter.has_said_nothing and not writer.last_events
 
     def _leave_if_failing(self, event: Event) -> None:
-        if event.is_error and is_servers_fault(event) and self._resumption.can_move_on():
+        if self._api.is_server_error(event) and self._failover and self._failover.can_move_on():
             raise ServerError(event)
 
     async def _resume(self, cut: StreamCut, is_unseen: bool) -> bool:
         try:
-            source = await self._resumption.resume(cut, is_unseen)
+            other = self._failover and await self._failover.resume(cut, is_unseen)
         except asyncio.CancelledError:
             self._read_was_cancelled = True
             raise
-        self._source = source or self._source
-        return source is not None
+        if other:
+            self._upstream, self._terminator = other, self._api.terminator
+        return bool(other)
+
+
+def _plugins_wait(writer: StreamWriter, source: AsyncGenerator[Event, None]) -> object:
+    """What the stream is waiting for, unless that is the backend or the client."""
+    return None if getattr(source, "ag_running", False) or writer.is_held_up else writer.awaited

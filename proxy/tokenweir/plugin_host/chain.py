@@ -1,6 +1,7 @@
 """A chain of plugins: checked and ordered by pluggy once, then called as plain functions."""
 
 import asyncio
+import copy
 import functools
 import inspect
 import logging
@@ -8,7 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CoroutineType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pluggy
 
@@ -49,10 +50,17 @@ class Chain:
         for position, plugin in enumerate(plugins):
             _register(manager, plugin, str(position))
         self.steps = {hook: self._resolve(getattr(manager.hook, hook)) for hook in hookspecs.HOOKS}
+        self._own_steps = self.steps
         self._finishing: set[asyncio.Task[None]] = set()
 
     def __str__(self) -> str:
         return " > ".join(plugin.name for plugin in self.plugins) or "(no plugins)"
+
+    def with_steps(self, steps: dict[str, list[Step]]) -> Self:
+        """A copy that runs these in place of some hooks' own, for tracing to wrap them."""
+        other = copy.copy(self)
+        other.steps = self.steps | steps
+        return other
 
     def _resolve(self, caller: pluggy.HookCaller) -> list[Step]:
         direction = -1 if caller.name in hookspecs.REVERSED else 1
@@ -117,7 +125,7 @@ class Chain:
 
     def suspects(self, *hook_names: str) -> str:
         """Who may have left something unusable behind, when no exception points at a plugin."""
-        steps = [step for hook in hook_names for step in self.steps[hook]]
+        steps = [step for hook in hook_names for step in self._own_steps[hook]]
         built_in = {plugin.name for plugin in self.plugins if plugin.built_in}
         names = dict.fromkeys(step.plugin for step in steps if step.plugin not in built_in)
         return " or ".join(names or [step.plugin for step in steps])
@@ -193,7 +201,7 @@ async def _in_time(
 def blame(plugin: str, hook: str, error: BaseException) -> Reject:
     """What the client is told of an exception in a hook. Its text may be private, so is logged."""
     if isinstance(error, Reject):
-        error._plugin = plugin
+        error.plugin = plugin
         return error
     log.error("Plugin %s failed in %s", plugin, hook, exc_info=error)
     message = f"Plugin {plugin} failed in {hook} with {type(error).__name__}; see the proxy's log."

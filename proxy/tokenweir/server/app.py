@@ -71,8 +71,9 @@ class App:
         if request.method == "OPTIONS" and (allowed := origins.preflight(self.config, request)):
             return allowed
         is_ours = target.path in _OWN_PATHS and request.method in ("GET", "HEAD")
-        new = self.services.new_handler or RequestHandler
-        handler = None if is_ours else new(self.config, self.router, self.services, request, target)
+        handler = None
+        if not is_ours:
+            handler = RequestHandler(self.config, self.router, self.services, request, target)
         self._under_way.add(work := handler or asyncio.current_task())
         try:
             return await (handler.run() if handler else self._report(request, target))

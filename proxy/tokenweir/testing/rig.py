@@ -20,6 +20,7 @@ from tokenweir.config.model import Config
 from tokenweir.config.plugins import DEFAULTS, plugin_in
 from tokenweir.core.exchange import Exchange
 from tokenweir.pipeline.client_connection import http_server
+from tokenweir.pipeline.observer import Observer
 from tokenweir.plugin_host.chain import Chain, Plugin
 from tokenweir.server.app import App
 from tokenweir.server.memory_transport import MemoryTransport
@@ -43,7 +44,7 @@ class Rig:
     def __init__(self, plugins: object = (), **config: Any) -> None:
         self._finished: list[Exchange] = []
         entries = list(plugins) if isinstance(plugins, list | tuple) else [plugins]
-        self._config = _config_with(entries, config, self._finished)
+        self._config = _config_with(entries, config)
         self._handlers: list[asyncio.Task[Any] | None] = []
 
     def __enter__(self) -> Self:
@@ -94,6 +95,7 @@ class Rig:
 
     async def _start(self) -> None:
         self._app = await self._stack.enter_async_context(App(self._config).running())
+        self._app.services.new_observer = lambda _, __, exchange: _Keeper(exchange, self._finished)
         self._server = http_server(self._handle, self._config)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -161,19 +163,18 @@ class _Backend:
         replica.answer = answer
 
 
-class _WatchedChain(Chain):
-    """One more plugin could do this, but would change which paths pass through."""
+@dataclasses.dataclass
+class _Keeper(Observer):
+    """A plugin could keep the exchange too, but would change which paths pass through."""
 
-    def __init__(self, plugins: list[Plugin], finished: list[Exchange]) -> None:
-        super().__init__(plugins)
-        self._finished = finished
+    exchange: Exchange
+    kept: list[Exchange]
 
-    def finish(self, exchange: Exchange) -> None:
-        self._finished.append(exchange)
-        super().finish(exchange)
+    def finished(self, response: web.StreamResponse | None) -> None:
+        self.kept.append(self.exchange)
 
 
-def _config_with(entries: list[Any], keys: dict[str, Any], finished: list[Exchange]) -> Config:
+def _config_with(entries: list[Any], keys: dict[str, Any]) -> Config:
     is_named = [isinstance(entry, str | dict | os.PathLike) for entry in entries]
     keys = {"backends": {builders.MODEL: {"mock": True}}, "access_log": "off", **keys}
     keys["timeouts"] = {"idle": _IDLE, **keys.get("timeouts", {})}
@@ -188,8 +189,8 @@ def _config_with(entries: list[Any], keys: dict[str, Any], finished: list[Exchan
         left_out = set(config.chain.plugins) - set(route.chain.plugins)
         own = [plugin for plugin in route.chain.plugins if plugin not in config.chain.plugins]
         kept = [plugin for plugin in shared if plugin not in left_out]
-        route.chain = _WatchedChain(kept + own, finished)
-    return dataclasses.replace(config, chain=_WatchedChain(shared, finished))
+        route.chain = Chain(kept + own, config.timeouts.hook)
+    return dataclasses.replace(config, chain=Chain(shared, config.timeouts.hook))
 
 
 def _plugin_from(entry: object) -> Plugin:

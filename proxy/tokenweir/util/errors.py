@@ -26,7 +26,8 @@ class Reject(Exception):
         self.param = param
         self.code = code
         self.headers = {name: str(value) for name, value in (headers or {}).items()}
-        self._plugin: str | None = None
+        #: The plugin that raised it, if one did.
+        self.plugin: str | None = None
 
     @property
     def json(self) -> dict[str, Any]:

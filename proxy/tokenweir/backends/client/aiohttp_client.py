@@ -13,7 +13,7 @@ from yarl import URL
 
 from tokenweir.backends.client import common
 from tokenweir.backends.client.aiohttp_response import AiohttpResponse, Lingering, UpstreamWebSocket
-from tokenweir.backends.client.common import CROSSING_TIME, KEEP_IDLE_CONNECTIONS, Peer
+from tokenweir.backends.client.common import KEEP_IDLE_CONNECTIONS, Peer
 from tokenweir.backends.client.dns import Pinned
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.config.model import Config
@@ -27,7 +27,8 @@ _NEVER_SENT = (
     aiohttp.ConnectionTimeoutError,
     aiohttp.ClientHttpProxyError,
 )
-_reused_at = contextvars.ContextVar("reused_at", default=0.0)
+_HUNG_UP = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError)
+_reused_at = contextvars.ContextVar[float | None]("reused_at", default=None)
 
 
 class _Pool(aiohttp.TCPConnector):
@@ -45,7 +46,7 @@ class _Pool(aiohttp.TCPConnector):
         ):
             connection.close()
             connection = await super().connect(*arguments, **options)
-        _reused_at.set(time.monotonic() if connection.protocol in self._used else 0.0)
+        _reused_at.set(time.monotonic() if connection.protocol in self._used else None)
         self._used.add(connection.protocol)
         return connection
 
@@ -91,7 +92,8 @@ class AiohttpClient:
         url: URL,
         sent: Headers,
         body: bytes | Upload,
-        patience: float | None = None,
+        may_reuse: bool,
+        patience: float | None,
     ) -> tuple[UpstreamResponse, str]:
         """The answer, and its Content-Encoding."""
         timeout = self._session.timeout
@@ -99,6 +101,7 @@ class AiohttpClient:
             timeout = aiohttp.ClientTimeout(connect=timeout.connect, sock_read=patience)
         try:
             async with asyncio.timeout(self._timeouts.first_byte) as waiting:
+                _reused_at.set(None)
                 if "Upgrade" in sent:
                     return await self._open_socket(url, sent), ""
                 if isinstance(body, Upload):
@@ -108,7 +111,15 @@ class AiohttpClient:
                     )
                     if body.length is not None:
                         sent["Content-Length"] = str(body.length)
-                response = await self._send(method, url, sent, body, timeout)
+                response = await (self._session if may_reuse else self._unpooled_session).request(
+                    method,
+                    url,
+                    headers=sent,
+                    data=_Bytes(body) if body and isinstance(body, bytes) else body or None,
+                    allow_redirects=False,
+                    proxy=self._peer.proxy,
+                    timeout=timeout,
+                )
         except (aiohttp.ClientError, TimeoutError) as error:
             if isinstance(body, Upload) and body.error:
                 raise body.error from None
@@ -121,32 +132,6 @@ class AiohttpClient:
             self._connector._keepalive_timeout = common.seconds_to_keep(promise)
         answer = AiohttpResponse(response, self._timeouts.idle, self._lingering)
         return answer, response.headers.get("Content-Encoding", "")
-
-    async def _send(
-        self,
-        method: str,
-        url: URL,
-        sent: Headers,
-        body: bytes | Upload,
-        timeout: aiohttp.ClientTimeout,
-    ) -> aiohttp.ClientResponse:
-        options: dict[str, Any] = {
-            "headers": sent,
-            "data": _Bytes(body) if body and isinstance(body, bytes) else body or None,
-            "allow_redirects": False,
-            "proxy": self._peer.proxy,
-            "timeout": timeout,
-        }
-        _reused_at.set(0.0)
-        # An upload can be read only once, so it cannot risk a connection that is closing either.
-        try:
-            if isinstance(body, bytes) and not common.is_sent_once(sent):
-                return await self._session.request(method, url, **options)
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
-            if time.monotonic() - _reused_at.get() > CROSSING_TIME:
-                raise
-            common.log_resend(self._peer.name)
-        return await self._unpooled_session.request(method, url, **options)
 
     async def _open_socket(self, url: URL, sent: Headers) -> UpstreamResponse:
         offered = ",".join(sent.getall("Sec-WebSocket-Protocol", ())).replace(",", " ").split()
@@ -162,7 +147,7 @@ class AiohttpClient:
         )
         return UpstreamWebSocket(socket)
 
-    def _failure(self, error: Exception) -> Failure:
+    def _failure(self, error: Exception) -> Exception:
         """In our own words, since aiohttp's may quote the URL or the headers."""
         name = self._peer.name
         if isinstance(error, aiohttp.ClientConnectorError) and (
@@ -178,6 +163,8 @@ class AiohttpClient:
         if isinstance(error, aiohttp.WSServerHandshakeError):
             message = f"{name} answered the WebSocket handshake with {error.status}."
             return Failure(message, error.status if 400 <= error.status < 600 else 502)
+        if isinstance(error, _HUNG_UP):
+            return common.hung_up(name, _reused_at.get())
         return common.no_answer(name, type(error).__name__)
 
     async def close(self) -> None:

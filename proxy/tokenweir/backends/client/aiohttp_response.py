@@ -1,10 +1,12 @@
 """Answers that come through aiohttp's client."""
 
 import asyncio
+import math
 import weakref
 
 import aiohttp
 
+from tokenweir.backends.client.deadline import Deadline
 from tokenweir.backends.client.response import (
     BROKE_OFF,
     WAIT_FOR_END,
@@ -30,8 +32,7 @@ class AiohttpResponse(UpstreamResponse):
         self._idle = idle
         self._lingering = lingering
         self._loop = asyncio.get_running_loop()
-        self._waiting_since: float | None = None
-        self._watchdog: asyncio.TimerHandle | None = None
+        self._deadline = Deadline(self._loop, self._expire)
         self._end_expected = False
         self._put_back = b""
 
@@ -42,10 +43,7 @@ class AiohttpResponse(UpstreamResponse):
         if self._put_back:
             data, self._put_back = self._put_back, b""
             return data
-        # One timer, renewed when it fires, costs far less than a timeout around each read.
-        self._waiting_since = self._loop.time()
-        if self._watchdog is None and not self._content.is_eof():
-            self._watchdog = self._loop.call_later(self._idle, self._check_idle)
+        self._deadline.set(self._idle)
         try:
             return await self._content.readany()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
@@ -56,17 +54,13 @@ class AiohttpResponse(UpstreamResponse):
                 raise fell_silent(self._idle) from None
             raise StreamCut(BROKE_OFF) from None
         finally:
-            self._waiting_since = None
+            self._deadline.at = math.inf
 
     def interrupt(self, reason: StreamCut) -> None:
         self._content.set_exception(reason)
 
-    def _check_idle(self) -> None:
-        waited = 0 if self._waiting_since is None else self._loop.time() - self._waiting_since
-        if waited >= self._idle - 0.001:
-            self._content.set_exception(TimeoutError())
-        else:
-            self._watchdog = self._loop.call_later(self._idle - waited, self._check_idle)
+    def _expire(self) -> None:
+        self._content.set_exception(TimeoutError())
 
     @property
     def at_end(self) -> bool:
@@ -77,8 +71,7 @@ class AiohttpResponse(UpstreamResponse):
         self._end_expected = True
 
     def _let_go(self) -> None:
-        if self._watchdog is not None:
-            self._watchdog.cancel()
+        self._deadline.close()
         if self._content.is_eof():
             self._response.release()
         elif self._end_expected:

@@ -2,11 +2,11 @@
 
 import errno
 import functools
-import logging
 import os
 import re
 import socket
 import ssl
+import time
 from typing import NamedTuple
 
 from aiohttp import hdrs
@@ -15,12 +15,11 @@ from yarl import URL
 from tokenweir.net.headers import Headers
 from tokenweir.util.errors import Failure, Unreachable
 
-log = logging.getLogger("tokenweir")
 #: uvicorn and llama-server close an idle connection after five seconds; we let go of it first.
 KEEP_IDLE_CONNECTIONS = 4.0
 #: llama-server also closes one after each stream, having promised to keep it. A close that crossed
 #: our request shows within this time, and the request goes again. A later one is its own doing.
-CROSSING_TIME = 1.0
+_CROSSING_TIME = 1.0
 
 
 _SHORTAGES: dict[int | None, str] = {
@@ -52,8 +51,14 @@ def is_sent_once(sent: Headers) -> bool:
     return sent.get(hdrs.CONNECTION) == "close"
 
 
-def log_resend(name: str) -> None:
-    log.debug("%s closed a kept connection as a request set out; sending it again", name)
+class Crossed(Exception):
+    """The server closed a kept connection just as the request set out on it."""
+
+
+def hung_up(name: str, reused_at: float | None) -> Exception:
+    if reused_at is not None and time.monotonic() - reused_at <= _CROSSING_TIME:
+        return Crossed()
+    return no_answer(name, "it hung up")
 
 
 @functools.lru_cache(maxsize=16)

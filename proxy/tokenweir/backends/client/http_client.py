@@ -1,17 +1,20 @@
 """HTTP to one server."""
 
+import logging
 import ssl
 
 from yarl import URL
 
 from tokenweir.backends.client.aiohttp_client import AiohttpClient
-from tokenweir.backends.client.common import Peer
+from tokenweir.backends.client.common import Crossed, Peer, is_sent_once
 from tokenweir.backends.client.httptools_client import HttptoolsClient
 from tokenweir.backends.client.response import DecompressedResponse, UpstreamResponse
 from tokenweir.config.model import Config
 from tokenweir.net.headers import Headers
 from tokenweir.net.upload import Upload
 from tokenweir.util.errors import Failure
+
+log = logging.getLogger("tokenweir")
 
 
 class HttpClient:
@@ -48,10 +51,19 @@ class HttpClient:
     ) -> UpstreamResponse:
         """`patience` is a shorter limit on the server's silence, once it is connected."""
         sent["Accept-Encoding"] = "identity"
-        if type(body) is bytes and self._is_usual(method, url, sent):
-            answer, encoding = await self._httptools.post(url, sent, body)
-        else:
-            answer, encoding = await self._client.request(method, url, sent, body, patience)
+        # An upload can be read only once, so it cannot risk a connection that is closing either.
+        may_reuse = type(body) is bytes and not is_sent_once(sent)
+        while True:
+            try:
+                if type(body) is bytes and self._is_usual(method, url, sent):
+                    asking = self._httptools.post(url, sent, body, may_reuse)
+                else:
+                    asking = self._client.request(method, url, sent, body, may_reuse, patience)
+                answer, encoding = await asking
+                break
+            except Crossed:
+                log.debug("A close by %s crossed a request; sending it again", self._peer.name)
+                may_reuse = False
         try:
             answer = DecompressedResponse(answer, encoding) if encoding else answer
         except KeyError:

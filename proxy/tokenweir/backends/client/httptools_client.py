@@ -10,10 +10,11 @@ import time
 from typing import Any
 
 import aiohappyeyeballs
+from aiohttp import hdrs
 from yarl import URL
 
 from tokenweir.backends.client import common
-from tokenweir.backends.client.common import CROSSING_TIME, Peer
+from tokenweir.backends.client.common import Peer
 from tokenweir.backends.client.httptools_connection import Connection, HttptoolsResponse
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.config.model import Config
@@ -34,40 +35,34 @@ class HttptoolsClient:
         #: How often the last open connection has ended. A server that is replaced ends them all.
         self.breaks = 0
 
-    async def post(self, url: URL, sent: Headers, body: bytes) -> tuple[UpstreamResponse, str]:
+    async def post(
+        self, url: URL, sent: Headers, body: bytes, may_reuse: bool
+    ) -> tuple[UpstreamResponse, str]:
         """The answer, and its Content-Encoding."""
         fields = "".join([f"{name}: {value}\r\n" for name, value in sent.items()])
         if fields.count("\n") != len(sent) or fields.count("\r") != len(sent):
             raise ValueError("a header holds a line break")
         head = f"{_opening(url)}{fields}Content-Length: {len(body)}\r\n\r\n".encode()
-        is_once = common.is_sent_once(sent)
-        is_reused = bool(self._free) and not is_once
-        while True:
-            connection = self._free.popitem()[0] if is_reused else await self._connect(url)
-            began = connection.loop.time()
-            try:
-                if not connection.is_lost:
-                    connection.send(head, body, is_last=is_once)
-                while not (connection.status or connection.is_lost):
-                    await connection.wait(began + self._timeouts.first_byte)
-            except BaseException:
-                connection.abort()
-                raise
-            if connection.status:
-                return HttptoolsResponse(connection, self._timeouts.idle), connection.head.get(
-                    "Content-Encoding", ""
-                )
-            if connection.timed_out:
-                raise common.too_slow(self._peer.name, self._timeouts.first_byte)
-            if (
-                connection.has_heard
-                or not is_reused
-                or connection.loop.time() - began > CROSSING_TIME
-            ):
-                instead = "what it sent was not one" if connection.has_heard else "it hung up"
-                raise common.no_answer(self._peer.name, instead)
-            common.log_resend(self._peer.name)
-            is_reused = False
+        is_reused = may_reuse and bool(self._free)
+        connection = self._free.popitem()[0] if is_reused else await self._connect(url)
+        began = time.monotonic()
+        try:
+            if not connection.is_lost:
+                connection.send(head, body, is_last=not may_reuse and common.is_sent_once(sent))
+                await connection.wait(self._timeouts.first_byte)
+            while not (connection.status or connection.is_lost):
+                await connection.wait(None)
+        except BaseException:
+            connection.abort()
+            raise
+        if connection.status:
+            encoding = connection.head.get(hdrs.CONTENT_ENCODING, "")
+            return HttptoolsResponse(connection, self._timeouts.idle), encoding
+        if connection.timed_out:
+            raise common.too_slow(self._peer.name, self._timeouts.first_byte)
+        if connection.has_heard:
+            raise common.no_answer(self._peer.name, "what it sent was not one")
+        raise common.hung_up(self._peer.name, began if is_reused else None)
 
     async def _connect(self, url: URL) -> Connection:
         loop = asyncio.get_running_loop()

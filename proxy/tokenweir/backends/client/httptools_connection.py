@@ -1,7 +1,6 @@
 """One plain HTTP/1.1 connection on httptools, and the answer that is arriving on it."""
 
 import asyncio
-import math
 from collections.abc import Callable
 from typing import cast
 
@@ -9,6 +8,7 @@ import httptools
 from aiohttp import hdrs
 
 from tokenweir.backends.client.common import KEEP_IDLE_CONNECTIONS, seconds_to_keep
+from tokenweir.backends.client.deadline import Deadline
 from tokenweir.backends.client.response import (
     BROKE_OFF,
     WAIT_FOR_END,
@@ -44,9 +44,7 @@ class Connection(asyncio.Protocol):
         self._keep_for = KEEP_IDLE_CONNECTIONS
         #: Bytes that have arrived since the last were taken.
         self._unread = 0
-        #: One timer serves request after request. It is set anew only to go off sooner.
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = self._deadline = math.inf
+        self._deadline = Deadline(self.loop, self._expire)
         #: Of the present answer. The status is 0 until its head has come.
         self.status = 0
         self.head = Headers()
@@ -59,12 +57,11 @@ class Connection(asyncio.Protocol):
         self.status = self._unread = 0
         self._transport.writelines((head, body))
 
-    def wait(self, until: float) -> asyncio.Future[None]:
-        """For more of the answer, the loss of the connection, or that time."""
+    def wait(self, seconds: float | None) -> asyncio.Future[None]:
+        """For more of the answer or the loss of the connection. None keeps the last deadline."""
         self._waiter = waiter = self.loop.create_future()
-        self._deadline = until
-        if until < self._timer_at:
-            self._set_timer(until)
+        if seconds is not None:
+            self._deadline.set(seconds)
         return waiter
 
     def take(self) -> bytes:
@@ -84,11 +81,11 @@ class Connection(asyncio.Protocol):
         if self.is_complete and self._may_keep and not self._transport.get_write_buffer_size():
             self._is_asked = self._is_ending = False
             self.take()
-            self._expire_in(self._keep_for)
+            self._deadline.set(self._keep_for)
             self._on_free(self)
         elif end_is_near and not self.is_complete:
             self._is_ending = True
-            self._expire_in(WAIT_FOR_END)
+            self._deadline.set(WAIT_FOR_END)
         else:
             self.abort()
 
@@ -96,32 +93,16 @@ class Connection(asyncio.Protocol):
         self._transport.abort()
         self._lose()
 
-    def _expire_in(self, seconds: float) -> None:
-        self._deadline = until = self.loop.time() + seconds
-        if until < self._timer_at:
-            self._set_timer(until)
-
-    def _set_timer(self, when: float) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer_at, self._timer = when, self.loop.call_at(when, self._check_time)
-
-    def _check_time(self) -> None:
-        self._timer_at, self._timer = math.inf, None
-        is_awaited = self._waiter is not None
-        if self._is_asked and not is_awaited and not self._is_ending:
-            return  # It is the client that is slow.
-        if self.loop.time() < self._deadline - 0.001:
-            self._set_timer(self._deadline)
-        else:
+    def _expire(self) -> None:
+        # Otherwise it is the client that is slow.
+        if self._waiter is not None or self._is_ending or not self._is_asked:
             self.timed_out = True
             self.abort()
 
     def _lose(self) -> None:
         if not self.is_lost:
             self.is_lost = True
-            if self._timer is not None:
-                self._timer.cancel()
+            self._deadline.close()
             self._on_lost(self)
             self._wake()
 
@@ -206,7 +187,7 @@ class HttptoolsResponse(UpstreamResponse):
                 return b""
             if connection.is_lost:
                 break
-            await connection.wait(connection.loop.time() + self._idle)
+            await connection.wait(self._idle)
         if connection.timed_out:
             raise fell_silent(self._idle)
         raise self._interruption or StreamCut(BROKE_OFF)

@@ -27,6 +27,8 @@ class UpstreamResponse(abc.ABC):
     length: int | None
     #: False when only the closing of the connection ends the body, as a cut would too.
     end_is_marked = True
+    #: Set by whoever has looked at it, since its label may be wrong.
+    is_event_stream = False
     #: Each is called once, when it is closed.
     on_close: tuple[Callable[[], None], ...] = ()
     _is_closed = False

@@ -4,27 +4,22 @@ import asyncio
 import functools
 import json
 import secrets
+from typing import NoReturn
 
-from aiohttp import web
-
-from tokenweir.backends.client.response import UpstreamResponse
+from tokenweir.apis.endpoints import Target
 from tokenweir.backends.replica import Replica
-from tokenweir.backends.router import Router
 from tokenweir.config.keys import Keys
 from tokenweir.config.model import Config, UpstreamOptions
 from tokenweir.config.typed_yaml import Node
-from tokenweir.core.reply import Reply
+from tokenweir.core.exchange import Identify
 from tokenweir.debug.explain.saved_request import SavedRequest
 from tokenweir.debug.tracing.display import Display
-from tokenweir.debug.tracing.handler import TracedForwarder, TracedPassage
 from tokenweir.debug.tracing.inject import Injection, use_key
+from tokenweir.debug.tracing.observer import TracingObserver
 from tokenweir.debug.tracing.trace import CORE, Trace
-from tokenweir.debug.tracing.tracer import Tracer
 from tokenweir.net.headers import Headers
 from tokenweir.net.upload import Upload
-from tokenweir.pipeline.attempt import Forwarder
-from tokenweir.pipeline.handler import RequestHandler
-from tokenweir.pipeline.request_body import RequestBody
+from tokenweir.pipeline.failover import SkipBackend
 from tokenweir.server.app import App
 from tokenweir.util.errors import Reject, Unreachable
 
@@ -35,55 +30,34 @@ NOT_SENT = "not sent"
 _PROBE_PATIENCE = 3.0
 
 
-class _DryForwarder(TracedForwarder):
+class _DryObserver(TracingObserver):
     """Sends nothing. Each backend seems to be down, so that the fallbacks are shown too."""
 
-    def __init__(self, plain: Forwarder, tracer: Tracer, router: Router) -> None:
-        super().__init__(plain, tracer)
-        self._router = router
-        self._held_back = Unreachable("explain sent nothing.", 503)
+    def attempting(self, replica: Replica) -> None:
+        super().attempting(replica)
+        backend = self.tracer.exchange.backend
+        assert backend is not None
+        backend.identify = functools.partial(self._identify, backend.identify)
 
-    async def attempt(self, replica: Replica) -> UpstreamResponse | Reply:
-        # Its other replicas would get the same.
-        self._router.pools[replica.backend_name].replicas = [replica]
-        replica.identify = functools.partial(self._identify, replica)  # type: ignore[method-assign]
-        try:
-            return await super().attempt(replica)
-        except Unreachable as error:
-            if error is self._held_back:
-                self.tracer.trace.sections[-1].steps.pop()
-            raise
-
-    async def _identify(self, replica: Replica, client: Headers, insist: bool = True) -> str | None:
+    async def _identify(self, identify: Identify, insist: bool = True) -> str | None:
         """A config should be explained while its servers are down, too."""
         try:
-            return await Replica.identify(replica, client, insist)
+            return await identify(insist)
         except Unreachable as failure:
             note = f"{failure.message} Its dialect is unknown, unless the config sets `dialect`."
             if not any(step.note == note for step in self.tracer.trace.sections[-1].steps):
                 self.tracer.add(CORE, "probes", note)
             return None
 
-    async def send(
-        self, replica: Replica, query: str, sent: Headers, body: bytes | Upload
-    ) -> UpstreamResponse:
-        self.note_request(replica, query, sent, body).what = "would get"
-        raise self._held_back
+    def send(
+        self, replica: Replica, target: Target, query: str, sent: Headers, body: bytes | Upload
+    ) -> NoReturn:
+        self._note_request(replica, target, query, sent, body).what = "would get"
+        raise SkipBackend("explain sent nothing.", 503)
 
-
-class _DryPassage(TracedPassage):
-    async def run(self) -> web.StreamResponse:
-        had = {pool: pool.replicas for pool in self._router.pools.values()}
-        try:
-            return await super().run()
-        finally:
-            for pool, replicas in had.items():
-                pool.replicas = replicas  # So that all get closed.
-
-    def _forwarder(self, request_body: RequestBody) -> Forwarder:
-        return _DryForwarder(
-            RequestHandler._forwarder(self, request_body), self.tracer, self._router
-        )
+    def attempt_failed(self, replica: Replica, error: Reject) -> None:
+        if not isinstance(error, SkipBackend):
+            super().attempt_failed(replica, error)
 
     def view(self) -> Trace:
         trace = super().view()
@@ -109,12 +83,12 @@ async def dry_run(
             options.health_interval = 0
     if not send:
         config.timeouts.connect = min(config.timeouts.connect, _PROBE_PATIENCE)
-    ended: asyncio.Queue[TracedPassage] = asyncio.Queue()
+    ended: asyncio.Queue[TracingObserver] = asyncio.Queue()
     app = App(config)
     try:
-        passage_type = TracedPassage if send else _DryPassage
-        app.services.new_handler = functools.partial(
-            passage_type, display=display, on_end=ended.put_nowait
+        observe = TracingObserver if send else _DryObserver
+        app.services.new_observer = lambda _, request, exchange: observe(
+            request, exchange, display, ended.put_nowait
         )
         injection = Injection(app, request.method, request.path, request.headers)
         # Without `preload`: a model is loaded only if the request is sent to it.

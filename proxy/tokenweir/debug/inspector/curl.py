@@ -4,8 +4,8 @@ import shlex
 from urllib.parse import quote
 
 from tokenweir.debug.tracing.display import escape_controls, whole_json
-from tokenweir.debug.tracing.handler import TracedPassage
 from tokenweir.debug.tracing.masking import MASK, Masker, is_credential, scheme_of
+from tokenweir.debug.tracing.observer import TracingObserver
 from tokenweir.net import headers
 from tokenweir.util import jsonio
 
@@ -16,15 +16,15 @@ _LARGEST_ARGUMENT = 100_000
 _KEY = '"$API_KEY"'
 
 
-def curl_command(handler: TracedPassage, url: str) -> str:
+def curl_command(observer: TracingObserver, url: str) -> str:
     """`url` is the proxy's. The request's Host is the client's word, and may be anything."""
-    masker, sent = handler.tracer.display.masker, handler.sent
-    method = handler.tracer.exchange.method
+    masker, sent = observer.tracer.display.masker, observer.sent
+    method = observer.tracer.exchange.method
     printable = "".join(map(chr, range(0x21, 0x7F)))
-    pieces = (url + masker.url(handler.path)).split(MASK)
+    pieces = (url + masker.url(observer.path)).split(MASK)
     pieces = [quote(piece, safe=printable, errors="replace") for piece in pieces]
     first = ["curl", "-sSN", *["-g"] * any(mark in "".join(pieces) for mark in "[]{}")]
-    has_body = bool(sent.body) or handler.has_other_body
+    has_body = bool(sent.body) or observer.has_other_body
     if method == "HEAD":
         first.append("-I")
     elif method != ("POST" if has_body else "GET"):

@@ -168,11 +168,11 @@ async def inspecting(server: Server, port: int) -> AsyncIterator[Site]:
     site = Site(server, sock.getsockname()[1])
     http = http_server(site.handle, server.app.config)
     accepting = await asyncio.get_running_loop().create_server(http, sock=sock)
-    server.services.new_handler = site.recorder.new_handler
+    server.services.new_observer = site.recorder.new_observer
     try:
         yield site
     finally:
-        server.services.new_handler = None
+        server.services.new_observer = None
         accepting.close()
         http.pre_shutdown()
         await http.shutdown(0.1)

@@ -8,12 +8,12 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any, NamedTuple
 
-from tokenweir.apis.from_stream import Assembler
+from tokenweir.apis.deltas import Piece
+from tokenweir.apis.shapes import Assembler, read_event
 from tokenweir.debug.tracing.diff import add_changes, compare_values
 from tokenweir.debug.tracing.trace import Change, Step, Token
 from tokenweir.debug.tracing.tracer import Tracer
 from tokenweir.net.event import Event
-from tokenweir.text.deltas import Piece, read_event
 
 MOST_TOKENS = 16_384
 _MOST_CHARACTERS = 256 * 1024

@@ -7,7 +7,7 @@ import json
 
 from aiohttp import web
 
-from tokenweir.apis.replies import DONE
+from tokenweir.apis.chat import DONE
 from tokenweir.engine.chat import Chat
 from tokenweir.engine.clients import Client
 from tokenweir.engine.endpoints.choice import Part

@@ -1,4 +1,4 @@
-"""A chain for one exchange, with each hook wrapped so that it is timed and its edits are noted."""
+"""A chain's hooks for one exchange, each wrapped so that it is timed and its edits are noted."""
 
 import contextlib
 import functools
@@ -20,51 +20,45 @@ from tokenweir.util.errors import Reject
 Hook = Callable[..., Any]
 
 
-class TracedChain(chain.Chain):
-    def __init__(self, plain: chain.Chain, tracer: Tracer) -> None:
-        # Shares all with the plain chain but its steps, so pluggy has nothing to do again.
-        vars(self).update(vars(plain))
+class HookTracer:
+    def __init__(self, tracer: Tracer) -> None:
         self.taps: list[Tap] = []
-        self._plain = plain
         self._tracer = tracer
         self._tapped: AsyncIterator[Event] | None = None
         self._stream_step = Step(CORE, "on_stream")
-        self.steps = dict(plain.steps)
-        for hook in ("on_request", "on_pick", "on_forward", "on_response"):
-            self.steps[hook] = [
-                chain.Step(plugin, functools.partial(self._call, plugin, hook, call))
-                for plugin, call in plain.steps[hook]
-            ]
-        self.steps["on_stream"] = [chain.Step(CORE, self._tap_source)]
-        for plugin, call in plain.steps["on_stream"]:
-            connect = functools.partial(self._connect, plugin, call)
-            self.steps["on_stream"] += [chain.Step(plugin, connect), chain.Step(plugin, self._tap)]
 
-    def suspects(self, *hook_names: str) -> str:
-        return self._plain.suspects(*hook_names)
+    def wrap(self, plain: chain.Chain) -> chain.Chain:
+        """Each hook gets a first step of the core's, which notes how things stand before it."""
+        first: dict[str, Hook] = {
+            "on_request": self._note_request,
+            "on_pick": self._note_restored,
+            "on_forward": self._note_request,
+            "on_response": self._note_reply,
+            "on_stream": self._tap_source,
+        }
+        steps = {hook: [chain.Step(CORE, call)] for hook, call in first.items()}
+        for hook, wrapped in steps.items():
+            for plugin, call in plain.steps[hook]:
+                if hook == "on_stream":
+                    connect = functools.partial(self._connect, plugin, call)
+                    wrapped += [chain.Step(plugin, connect), chain.Step(plugin, self._tap)]
+                else:
+                    timed = functools.partial(self._call, plugin, hook, call)
+                    wrapped.append(chain.Step(plugin, timed))
+        return plain.with_steps(steps)
 
-    def release(self) -> None:
-        """The steps refer to this chain. The collector might leave it, and a large body, long."""
-        self.steps = self._plain.steps
-
-    def finish(self, exchange: Exchange) -> None:
-        self._plain.finish(exchange)
-
-    async def inbound(self, hook: str, exchange: Exchange) -> Reply | None:
+    def _note_request(self, exchange: Exchange) -> None:
         self._tracer.credit_core("prepares", Snapshot.of_request(exchange))
-        return await super().inbound(hook, exchange)
 
-    async def pick(self, exchange: Exchange, replicas: list[Backend]) -> int:
+    def _note_restored(self, exchange: Exchange, replicas: list[Backend]) -> None:
         # The last attempt's edits have been taken back, which is no plugin's doing.
         self._tracer.state = Snapshot.of_request(exchange)
-        return await super().pick(exchange, replicas)
 
-    async def outbound(self, exchange: Exchange, reply: Reply) -> Reply:
+    def _note_reply(self, exchange: Exchange, reply: Reply) -> None:
         tracer = self._tracer
         tracer.begin("Reply")
         tracer.state = Snapshot.of_reply(reply)
         tracer.add(CORE, "receives").message = tracer.message(str(reply.status), tracer.state)
-        return await super().outbound(exchange, reply)
 
     async def _call(
         self, plugin: str, hook: str, call: Hook, exchange: Exchange, *more: Any

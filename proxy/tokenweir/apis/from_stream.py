@@ -1,1 +1,0 @@
-from tokenweir.apis.shapes import Assembler as Assembler

@@ -1,0 +1,212 @@
+"""One attempt at one replica: the `on_forward` hooks, the request, and the start of its answer."""
+
+import functools
+import io
+import re
+from typing import Any
+from urllib.parse import quote
+
+from aiohttp import hdrs, web
+
+from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
+from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
+from tokenweir.backends.embedded import HAS_FALLBACK, Engine
+from tokenweir.backends.replica import Replica
+from tokenweir.config.engine import CLIENT_HEADER
+from tokenweir.config.model import Config
+from tokenweir.core.exchange import Backend, Exchange
+from tokenweir.core.reply import Reply
+from tokenweir.net import headers, websocket
+from tokenweir.net.body_budget import UNCOUNTED
+from tokenweir.net.upload import Upload
+from tokenweir.pipeline import cache_salt
+from tokenweir.pipeline.observer import Observer
+from tokenweir.pipeline.request_body import LARGE, RequestBody, let_streams_run
+from tokenweir.pipeline.usage_injection import ExtraUsage, extra_usage
+from tokenweir.plugin_host.chain import Chain, blame
+from tokenweir.util.errors import Failure, Reject
+
+#: A reply that has been read whole, or one to relay as it comes.
+Answer = Reply | UpstreamResponse
+_EVENT_STREAM = "text/event-stream"
+# Beyond this, JSON from a path that we do not know is a download.
+_LARGEST_OTHER_JSON = 8 * 2**20
+
+
+class Declined(Exception):
+    """A plugin refused this backend. For a fallback that means "skip it", not "tell the client"."""
+
+    def __init__(self, refusal: Reject) -> None:
+        self.refusal = refusal
+
+
+class Forwarder:
+    #: Of the last attempt: whether a plugin answered it, and what usage we asked for ourselves.
+    is_answered = False
+    extra_usage: ExtraUsage | None = None
+
+    def __init__(
+        self,
+        config: Config,
+        request: web.BaseRequest,
+        exchange: Exchange,
+        body: RequestBody,
+        chain: Chain,
+        observer: Observer | None,
+    ) -> None:
+        self._config = config
+        self._request = request
+        self._observer = observer
+        self.exchange = exchange
+        self.body = body
+        self.chain = chain
+
+    @property
+    def client(self) -> str:
+        """Who takes turns with the others."""
+        return str(self.exchange.key_name or self._request.remote or "")
+
+    def describe(self, replica: Replica) -> Backend:
+        identify = functools.partial(replica.identify, self.exchange.headers)
+        return Backend(replica.backend_name, replica.url, identify, replica.load)
+
+    async def attempt(self, replica: Replica, has_fallback: bool) -> Answer:
+        """A plugin's answer, or else the replica's, which `receive` takes next."""
+        exchange, observer = self.exchange, self._observer
+        self.extra_usage = None
+        if replica.holds_key:
+            for name in headers.CREDENTIALS:
+                exchange.headers.popall(name, None)
+        exchange.backend = self.describe(replica)
+        if observer:
+            observer.attempting(replica)
+        try:
+            if (reply := await self._run_hooks()) is not None:
+                self.is_answered = True
+                return as_if_sent(exchange, reply)
+            is_adapted = wants_stream(exchange) or exchange.key_name or exchange._chose_max_tokens
+            added = await self._adapt(replica) if is_adapted else None
+            if is_large := self.body.size > LARGE:
+                await let_streams_run()
+            body = self.encode(added)
+            if is_large:
+                await let_streams_run()
+            target, sent = exchange._target, self._headers_for(replica, has_fallback)
+            query = self._query() if exchange.query else ""
+            sending = observer and observer.send(replica, target, query, sent, body)
+            return await (sending or replica.send(exchange.method, target, query, sent, body))
+        except Reject as error:
+            if observer:
+                observer.attempt_failed(replica, error)
+            raise
+
+    async def _run_hooks(self) -> Reply | None:
+        try:
+            return await self.chain.inbound("on_forward", self.exchange)
+        except Reject as refusal:
+            if isinstance(refusal, Failure):
+                raise
+            raise Declined(refusal) from None
+
+    async def _adapt(self, replica: Replica) -> dict[str, Any]:
+        """The fields that the core itself adds, which depend on the kind of server."""
+        exchange, added = self.exchange, dict[str, Any]()
+        api, options = exchange._target.api, self._config.backends[replica.backend_name]
+        asks_usage = api.usage_is_optional and wants_stream(exchange)
+        is_salted = exchange.key_name is not None and api.is_inference and not api.takes_uploads
+        is_salted = is_salted and not getattr(options, "shared_cache", False)
+        if not (asks_usage or is_salted or exchange._chose_max_tokens):
+            return added
+        assert exchange.backend is not None
+        dialect = await exchange.backend.identify(insist=False)
+        if exchange._chose_max_tokens:
+            api.respell_limit(exchange.body, dialect)
+        if asks_usage and (extra := extra_usage(exchange, dialect)):
+            self.extra_usage = extra
+            added |= extra.fields
+        if is_salted:
+            added |= cache_salt.fields(self._config.keys, exchange, dialect, replica.url)
+        return added
+
+    def encode(self, added: dict[str, Any] | None = None) -> bytes | Upload:
+        try:
+            return self.body.encode(self.exchange, added)
+        except (TypeError, RecursionError) as error:
+            suspects = self.chain.suspects("on_request", "on_forward")
+            raise blame(suspects, "on_request or on_forward", error) from None
+
+    def _headers_for(self, replica: Replica, has_fallback: bool) -> headers.Headers:
+        exchange = self.exchange
+        sent = headers.for_backend(exchange.headers)
+        if exchange._target.passthrough and websocket.is_handshake(self._request):
+            sent[hdrs.UPGRADE] = "websocket"
+        elif not exchange.is_repeatable:
+            # A kept connection may close just as a request sets out, which then has to go again.
+            sent[hdrs.CONNECTION] = "close"
+        if type(replica) is Engine:
+            sent[CLIENT_HEADER] = quote(self.client, errors="replace")
+            if has_fallback:
+                sent[HAS_FALLBACK] = "1"
+        return sent
+
+    def _query(self) -> str:
+        """If the query named the model, it names the one that is sent."""
+        query, model = self.exchange.query, self.exchange.body.get("model")
+        if isinstance(model, str) and self._request.query.get("model") == self.body.model != model:
+            return re.sub(r"(?<![^&])model=[^&]*", f"model={quote(model, safe='')}", query)
+        return query
+
+    async def receive(self, upstream: UpstreamResponse) -> Answer:
+        """Read a whole reply. What it is decides that: a request for a stream may get an error."""
+        exchange, kind = self.exchange, headers.media_type(upstream.headers)
+        self.body.note_sent()
+        if exchange.method == "HEAD" or type(upstream) is UpstreamWebSocket:
+            return upstream
+        if kind == _EVENT_STREAM and upstream.status < 300:
+            upstream.is_event_stream = True
+        elif kind == _EVENT_STREAM or (upstream.status == 200 and wants_stream(exchange)):
+            # Some servers mislabel a stream, which must not take it round `on_stream`, or an error.
+            upstream.unread(start := await upstream.read())
+            upstream.is_event_stream = start.lstrip().startswith((b"d", b"e", b"i", b"r", b":"))
+        is_known = exchange._target.api.replies_in_json
+        if upstream.is_event_stream or not (is_known or headers.is_json(upstream.headers)):
+            return upstream
+        limit = self._config.max_reply if is_known else _LARGEST_OTHER_JSON
+        is_too_large = (upstream.length or 0) > limit
+        body = b"" if is_too_large else await upstream.read_all(UNCOUNTED)
+        if len(body) > UNCOUNTED:
+            body = await self._read_rest(upstream, body, limit)
+        is_too_large = is_too_large or len(body) > limit
+        if not is_known and (is_too_large or not body):
+            upstream.unread(body)
+            return upstream
+        upstream.close()
+        if is_too_large:
+            message = f"The backend's reply is over {limit / 2**20:g} MiB (max_reply_mib)."
+            raise Failure(message, 502, code="backend_reply_too_large")
+        return Reply._from_wire(body, upstream.status, upstream.headers)
+
+    async def _read_rest(self, upstream: UpstreamResponse, piece: bytes, limit: int) -> bytes:
+        """The body, or a part of it that is over the limit."""
+        # It grows in place, where joining pieces would take twice the memory.
+        body = io.BytesIO()
+        while piece and (size := body.tell() + body.write(piece)) <= limit:
+            await self.body.hold.grow_reply(size, upstream.length, limit)
+            piece = await upstream.read()
+        return body.getvalue()
+
+
+def wants_stream(exchange: Exchange) -> bool:
+    return exchange.body.get("stream") is True and exchange._target.api.generates
+
+
+def as_if_sent(exchange: Exchange, reply: Reply) -> Answer:
+    """A plugin's reply as a backend would have sent it, which leaves the plugin's own as it is."""
+    sent = headers.for_client(reply.headers)
+    if reply.is_error or not wants_stream(exchange):
+        return Reply._from_wire(reply._current_bytes() or b"", reply.status, sent)
+    sent[hdrs.CONTENT_TYPE] = _EVENT_STREAM
+    events = exchange._target.api.as_stream(exchange.body, reply.json)
+    stream = BufferedResponse(reply.status, sent, events)
+    stream.is_event_stream = True
+    return stream

@@ -151,7 +151,7 @@ async def test_a_request_that_says_close_has_a_connection_to_itself(upstream, se
 
     upstream.handler = promise_to_keep
     await send()
-    await send(HttpClient="close")
+    await send(Connection="close")
     await send()
     before, once, after = (seen.peer for seen in upstream.requests)
     assert before == after != once

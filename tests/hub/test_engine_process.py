@@ -69,7 +69,7 @@ async def test_a_reply_ends_at_the_context_unless_more_was_demanded(engine):
         ({"messages": [{"content": "hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         ({"messages": None}, "messages"),
-        ({"nvext": {"guided_json": {}}}, "nvext.guided_json"),
+        ({"nvext": {"guided_json": {"type": "object"}}}, "nvext.guided_json"),
         ({"n": 0}, "n"),
         ({"guided_choice": "a"}, "guided_choice"),
         ({"response_format": "json"}, "response_format"),

@@ -1,6 +1,7 @@
 """Two copies of the proxy that share their limits through a real Redis."""
 
 import asyncio
+import contextlib
 import random
 import signal
 import socket
@@ -183,3 +184,31 @@ async def test_copies_agree_on_whose_a_stored_response_is(copies, redis, upstrea
     await one.post("/v1/responses", {"input": "hi"})
     redis.stop()
     assert [(await each.get("/v1/responses/resp_2")).status for each in (one, other)] == [200, 503]
+
+
+async def test_an_outage_refuses_no_whole_history_and_its_ids_are_shared_after_it(
+    copies, redis, upstream, monkeypatch
+):
+    monkeypatch.setattr(redis_pool, "_RETRY_AFTER", 0)
+    one, other = await copies()
+    redis.stop()
+    upstream.replies({"id": "resp_1"})
+    history = {"input": [{"type": "reasoning", "id": "rs_1", "summary": []}]}
+    assert (await one.post("/v1/responses", history)).status == 200
+    await redis.start()
+    upstream.replies({"id": "resp_2"})
+    await one.post("/v1/responses", history)
+    assert (await other.get("/v1/responses/resp_1")).status == 200
+
+
+async def test_one_keys_calls_leave_connections_for_another_and_none_waits_long(
+    redis, stack, monkeypatch
+):
+    monkeypatch.setattr(redis_pool, "_WAIT_FOR_TURN", 0.05)
+    stack.push_async_callback((pool := redis_pool.RedisPool(redis.url)).close)
+    async with contextlib.AsyncExitStack() as held:
+        with pytest.raises(redis_pool.Unusable):
+            for _ in range(16):
+                await held.enter_async_context(pool.use("a"))
+        async with pool.use("b"):
+            assert await pool.client.ping()

@@ -7,6 +7,7 @@ import json
 import socket
 import tracemalloc
 
+import brotli
 import pytest
 from aiohttp import web
 from hypothesis import given
@@ -184,3 +185,27 @@ async def test_a_client_that_reads_slowly_gets_it_all(proxy, upstream):
             await reader.readexactly(30_000)
             await asyncio.sleep(0.04)
         assert DONE in (await reader.read())[-50:]
+
+
+async def test_a_decompressors_window_counts_in_the_budget(proxy, upstream):
+    release = hold_large_requests(upstream)
+    client = await proxy(body_memory_mib=64, timeouts={"queue": 0.1})
+    large = send(client, "", packed("a" * 7 * MIB))
+    await eventually(lambda: upstream.requests)
+    tiny = brotli.compress(json.dumps(REQUEST).encode())
+    assert (await client.post(CHAT, tiny, headers={"Content-Encoding": "br"})).status == 503
+    release.set()
+    await large
+    assert (await client.post(CHAT, tiny, headers={"Content-Encoding": "br"})).status == 200
+
+
+async def test_a_key_that_fills_its_share_leaves_room_for_bodies_of_unknown_length(proxy, upstream):
+    client = await proxy([], keys=KEYS, max_body_mib=16, body_memory_mib=64, timeouts={"queue": 1})
+    upstream.streams(asyncio.Event())
+    flood = [send(client, "a", packed("a" * 10_000)) for _ in range(780)]
+    await eventually(lambda: len(upstream.requests) > 700)
+    upstream.replies(gzip.compress(json.dumps(completion("a" * 300_000)).encode()), headers=GZIP)
+    assert (await send(client, "b", packed("a" * 300_000))).status == 200
+    for each in flood:
+        each.cancel()
+    await asyncio.wait(flood)

@@ -328,12 +328,13 @@ async def test_running_requests_count_for_what_the_keys_replies_usually_take(key
         assert [short.status, long.status, (await client.chat()).status] == [200, 200, 429]
 
 
-async def test_a_whole_reply_that_is_given_up_costs_what_was_generated_meanwhile(keyed, upstream):
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_reply_that_is_given_up_costs_what_was_generated_unseen(keyed, upstream, stream):
     client = await keyed()
     upstream.replies(completion(usage={"prompt_tokens": 1, "completion_tokens": 10**6}))
     await client.chat()
     upstream.handler = lambda request: asyncio.Event().wait()
-    call = asyncio.create_task(client.chat(max_tokens=700, n=2))
+    call = asyncio.create_task(client.chat(max_tokens=700, n=2, stream=stream))
     await eventually(lambda: len(upstream.requests) == 2)
     await asyncio.sleep(0.1)
     call.cancel()

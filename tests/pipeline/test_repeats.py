@@ -104,3 +104,10 @@ async def test_an_overload_reaches_the_client_if_nothing_else_answers_or_it_has_
     upstream.streams(text("a"), OVERLOADED)
     assert (await client.stream()).body == text("a") + OVERLOADED
     assert len(spare.requests) == 1
+
+
+async def test_one_clients_rate_limit_events_eject_no_replica(client, upstream, spare):
+    upstream.streams(frame({"error": {"type": "rate_limit_error"}}))
+    spare.streams(ROLE, text("a"), FINISH, DONE)
+    assert {(await client.stream()).text for _ in range(5)} == {"a"}
+    assert len(upstream.requests) == 5

@@ -195,3 +195,24 @@ async def test_a_background_response_keeps_its_place_and_is_charged_once(proxy, 
     assert [(await client.get(f"{PATH}/{id}")).status for _ in range(3)] == [200] * 3
     assert await client.series("key_output_tokens_total") == 50
     await create(client, A)
+
+
+async def test_naming_an_id_in_another_role_does_not_make_it_ones_own(proxy, upstream):
+    client = await proxy([], keys=KEYS)
+    named = [{"type": "reasoning", "id": "resp_old"}, {"role": "user", "id": "msg_old"}]
+    upstream.replies({"id": "resp_b", "object": "response", "output": named})
+    await create(client, B, input=named, conversation="resp_old")
+    await create(client, A, input=named)
+    upstream.replies({"object": "list", "data": named})
+    assert (await client.get(f"{PATH}/resp_b/input_items", **B)).status == 200
+    assert (await client.get(f"{PATH}/resp_old", **B)).status == 404
+    assert (await client.post(PATH, {"input": [{"id": "msg_old"}]}, **B)).status == 404
+
+
+async def test_a_fetched_response_meets_the_plugins_that_it_was_made_under(proxy, upstream):
+    hiding = [{"filter_fields": {"drop": {"responses": ["output"]}}}]
+    routes = [{"model": "m", "backend": "up", "plugins": hiding}, {"model": "*", "backend": "up"}]
+    client, _ = await proxy([], routes=routes, keys=KEYS), Store(upstream)
+    made = await create(client, A)
+    assert "output" not in made
+    assert (await client.get(f"{PATH}/{made['id']}?model=open", **A)).json == made

@@ -1,4 +1,5 @@
 import functools
+import re
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from tokenweir_plugins.filter_fields import typed_events
 from tokenweir_plugins.filter_fields.paths import MISSING, Needed, Paths, look_up, split
 
 _REQUEST_FIELDS = ("response_fields", "requested_fields")
+_STORED_RESPONSE = re.compile(r"/responses/[^/]+(/cancel)?$", re.IGNORECASE)
 _MAX_PATHS = 256
 _MAX_PATH_LENGTH = 256
 _NATIVE = ("native", "native_embeddings")
@@ -47,6 +49,8 @@ class FilterFields:
     def _filters(self, exchange: Exchange) -> list["_Filter"]:
         """The operator's go first, so that a request cannot win back what they remove."""
         endpoint = exchange.endpoint
+        if endpoint == "other" and _STORED_RESPONSE.search(exchange.path):
+            endpoint = "responses"
         filters = []
         if self.keep and (paths := _for_exchange(self.keep, exchange)):
             filters.append(_Filter("keep", paths, endpoint))
@@ -133,6 +137,9 @@ def _is_openai_style(json: Any) -> bool:
 
 def _for_exchange(option: ByEndpoint, exchange: Exchange) -> list[str]:
     if isinstance(option, dict):
+        # Fetching a stored response would otherwise be a way round.
+        if exchange.endpoint == "other" and _STORED_RESPONSE.search(exchange.path):
+            return option.get("responses", option.get("other", []))
         return option.get(exchange.endpoint, option.get(openai_endpoint(exchange), []))
     return option if exchange.endpoint == "chat" else []
 

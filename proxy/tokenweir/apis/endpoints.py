@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     Endpoint = str
 else:
     Endpoint = Literal[*APIS]
-GENERATING = frozenset(name for name, api in APIS.items() if api.generates)
 
 _BY_PATH = {path: name for name, api in APIS.items() for path in api.paths}
 _BY_BARE_PATH = {path: name for name, api in APIS.items() for path in api.bare_paths}

@@ -20,27 +20,36 @@ class Stored(Other):
 
 
 class Reference(NamedTuple):
+    #: Ids of different kinds are kept apart, so that naming one as another gains nothing.
+    kind: Literal["response", "conversation", "item"]
     id: str
-    param: str | None
+    param: str | None = None
     #: `own`: the key must have made it. `free`: or else no key has, as it may be made elsewhere.
-    #: `loose`: as `free`, and any replica will do.
-    rule: Literal["own", "free", "loose"]
+    #: `loose`: as `free`, but using it does not make it the key's, and any replica will do.
+    rule: Literal["own", "free", "loose"] = "own"
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind} {self.id}"
 
 
 def references(path: str, stored_id: str | None, body: dict[str, Any]) -> Iterator[Reference]:
     if stored_id is not None:
-        is_conversation = "/conversations" in path.lower().partition(stored_id.lower())[0]
-        yield Reference(stored_id, None, "free" if is_conversation else "own")
+        if "/conversations" in path.lower().partition(stored_id.lower())[0]:
+            yield Reference("conversation", stored_id, None, "free")
+        else:
+            yield Reference("response", stored_id)
     for name, value in body.items():
         # Servers written in Go read JSON's keys in any case.
         match name.lower(), value:
             case _, None | "":
                 pass
             case "previous_response_id", id:
-                yield Reference(str(id), name, "own")
-            # On vLLM and SGLang, `request_id` chooses the response's id.
-            case ("conversation", {"id": id}) | ("conversation" | "request_id", id):
-                yield Reference(str(id), name, "free")
+                yield Reference("response", str(id), name)
+            case ("conversation", {"id": id}) | ("conversation", id):
+                yield Reference("conversation", str(id), name, "free")
+            case "request_id", id:  # On vLLM and SGLang, it chooses the response's id.
+                yield Reference("response", str(id), name, "loose")
             case "input" | "items", [*items]:
                 yield from filter(None, (_reference_in(item, name) for item in items))
 
@@ -50,25 +59,35 @@ def _reference_in(item: Any, param: str) -> Reference | None:
         return None
     kind = item.get("type")
     if kind == "item_reference" or (kind is None and "role" not in item):
-        return Reference(str(item["id"]), param, "own")
+        return Reference("item", str(item["id"]), param)
     # OpenAI fills these in from its store.
-    if kind in ("reasoning", "image_generation_call") and not item.get("encrypted_content"):
-        return Reference(str(item["id"]), param, "loose")
+    is_whole = item.get("encrypted_content") or item.get("content") or item.get("result")
+    if kind in ("reasoning", "image_generation_call") and not is_whole:
+        return Reference("item", str(item["id"]), param, "loose")
     return None
 
 
-def ids_in(request: dict[str, Any], json: Any) -> list[str]:
-    """Those that a reply or an event shows to have been stored."""
-    if request.get("store") is False and not (
-        is_background(request) or request.get("conversation")
-    ):
+def made_in(request: dict[str, Any], json: Any) -> list[Reference]:
+    """What a reply or an event shows the server to have made and stored."""
+    is_kept = is_background(request) or request.get("conversation")
+    if not isinstance(json, dict) or (request.get("store") is False and not is_kept):
         return []
-    if not isinstance(json, dict) or ("type" in json and not json.keys() & {"response", "item"}):
-        return []
-    whole = json["response"] if isinstance(json.get("response"), dict) else json
-    items = whole.get("output") or whole.get("data")
-    named = [whole, json.get("item"), *(items if isinstance(items, list) else ())]
-    ids = [each.get("id") for each in named if isinstance(each, dict)]
+    whole = json.get("response") if "type" in json else json
+    whole = whole if isinstance(whole, dict) else {}
+    if whole.get("object") == "conversation":
+        return [Reference("conversation", str(whole.get("id")))]
+    if whole.get("object") not in (None, "response"):
+        return []  # A list or a compaction repeats ids that the client chose.
+    output = whole["output"] if isinstance(whole.get("output"), list) else []
+    made = [Reference("response", id) for id in _ids_of([whole])]
+    if items := _ids_of([json.get("item"), *output]):
+        given = set(_ids_of(request["input"])) if isinstance(request.get("input"), list) else ()
+        made += [Reference("item", id) for id in items if id not in given]
+    return made
+
+
+def _ids_of(objects: list[Any]) -> list[str]:
+    ids = (each.get("id") for each in objects if isinstance(each, dict))
     return [id for id in ids if id and isinstance(id, str)]
 
 

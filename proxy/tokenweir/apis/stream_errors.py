@@ -3,20 +3,11 @@
 import re
 
 from tokenweir.net.event import Event
-from tokenweir.util.errors import StreamCut
 
 _SERVERS_FAULT = re.compile(
     r"429|5\d\d|api_error|slow_down|.*(overload|server_?error|rate_?limit|unavailable|timeout).*",
     re.IGNORECASE,
 )
-
-
-class ServerError(StreamCut):
-    """If no other server answers, the client gets the event."""
-
-    def __init__(self, event: Event) -> None:
-        super().__init__("it began a stream with an error")
-        self.event = event
 
 
 def is_servers_fault(event: Event) -> bool:

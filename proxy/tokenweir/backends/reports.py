@@ -4,16 +4,15 @@ import asyncio
 import glob
 from typing import Any
 
-from tokenweir.backends.client.response import BufferedResponse
 from tokenweir.backends.router import Router
 from tokenweir.core.exchange import Exchange
+from tokenweir.core.reply import Reply
 from tokenweir.net.headers import Headers, media_type
 from tokenweir.telemetry.metrics import PREFIX
-from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure
 
 
-async def list_models(router: Router, exchange: Exchange) -> BufferedResponse:
+async def list_models(router: Router, exchange: Exchange) -> Reply:
     """Answer /v1/models or /v1/models/ID."""
     wanted = exchange.path[len("/v1/models/") :]
     entries = await _merged_models(router, exchange.headers)
@@ -31,7 +30,7 @@ async def list_models(router: Router, exchange: Exchange) -> BufferedResponse:
             json = router.pools[wanted].entry(wanted)
         if json is None:
             raise router.not_found(wanted, exchange)
-    return BufferedResponse(200, Headers({"Content-Type": "application/json"}), jsonio.dumps(json))
+    return Reply(json)
 
 
 def _without_hidden_names(

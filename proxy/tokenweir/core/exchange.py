@@ -45,6 +45,9 @@ class Stats:
         """From the request's arrival to its end, or to now while it runs."""
         return (self._ended or time.monotonic()) - self._started
 
+    def _stop(self) -> None:
+        self._ended = time.monotonic()
+
 
 class Identify(Protocol):
     def __call__(self, insist: bool = True) -> Awaitable[str | None]:

@@ -7,12 +7,10 @@ that. With a shared cache, a key could guess another's prompt piece by piece.
 import hmac
 from typing import Any
 
-from tokenweir.apis.endpoints import APIS
 from tokenweir.config.keys import Keys
 from tokenweir.core.exchange import Exchange
 from tokenweir.util import jsonio
 
-ENDPOINTS = frozenset(name for name, api in APIS.items() if api.caches_prompts)
 _TENANT = "x-tenant-id"
 _TAKE_A_SALT = frozenset({"tokenweir", "vllm", "vllm-legacy", "vllm-any", "sglang"})
 

@@ -113,7 +113,7 @@ class Forwarder:
         exchange, added = self.exchange, dict[str, Any]()
         api, options = exchange._target.api, self._config.backends[replica.backend_name]
         asks_usage = api.usage_is_optional and wants_stream(exchange)
-        is_salted = exchange.key_name is not None and api.is_inference and not api.takes_uploads
+        is_salted = exchange.key_name is not None and api.caches_prompts
         is_salted = is_salted and not getattr(options, "shared_cache", False)
         if not (asks_usage or is_salted or exchange._chose_max_tokens):
             return added

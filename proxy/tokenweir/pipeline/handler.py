@@ -1,7 +1,5 @@
 """One request, from its first byte to `on_finish`. `run` is the whole way, from top to bottom."""
 
-import time
-
 from aiohttp import web
 
 from tokenweir.apis.endpoints import Target
@@ -74,8 +72,7 @@ class RequestHandler:
                 self._is_answered_early = True
                 answer = as_if_sent(exchange, reply)
             elif route is None:
-                listing = await list_models(self._router, exchange)
-                answer = Reply._from_wire(await listing.read(), 200, listing.headers)
+                answer = await list_models(self._router, exchange)
             else:
                 answer = await self._send(route, body)
             response = await self._respond(answer)
@@ -225,7 +222,9 @@ class RequestHandler:
         if account := self._account:
             metrics.key_requests[account.name, model, status] += 1
             sent_at = failover.sent_at if failover and not self._is_answered else None
-            account.close(services, model, sent_at)
+            account.close(
+                services, model, sent_at, responder.error.code if responder.error else None
+            )
         if (form := self._config.access_log) != "off":
             attempts, client = failover.attempts if failover else 0, self._request.remote
             entry = entry_for(exchange, self._model, client, responder.request_id, attempts)
@@ -247,7 +246,7 @@ class RequestHandler:
             has_failed = status >= 400 or (self._meter and self._meter.saw_error)
             exchange.outcome = "failed" if has_failed else "ok"
         exchange.status = status
-        exchange.stats._ended = time.monotonic()
+        exchange.stats._stop()
         return status
 
     @property

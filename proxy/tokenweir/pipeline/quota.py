@@ -54,7 +54,9 @@ class Account:
         if is_background(self._exchange.body) and (response := response_in(json)):
             self._running_id = str(response.get("id")) if is_running(response) else None
 
-    def close(self, services: Services, model: str, sent_at: float | None) -> None:
+    def close(
+        self, services: Services, model: str, sent_at: float | None, error_code: str | None
+    ) -> None:
         """Charge for the tokens. `sent_at` is None if no backend had to work."""
         exchange, stats, unseen = self._exchange, self._exchange.stats, services.unseen_output
         # It may be called long after, so it must not hold on to the request.
@@ -62,7 +64,8 @@ class Account:
         if sent_at is None or (backend := exchange.backend) is None:
             return charge(0, Counts())
         prompt, output = stats.input_tokens, stats.output_tokens
-        is_served = exchange.outcome in ("ok", "cancelled") or stats.has_output or self._running_id
+        is_given_up = exchange.outcome == "cancelled" or error_code == "backend_reply_too_large"
+        is_served = exchange.outcome == "ok" or is_given_up or stats.has_output or self._running_id
         if prompt is None and is_served and exchange._target.api.is_inference:
             prompt = _estimate_prompt(exchange)
         if exchange.generates:
@@ -72,15 +75,11 @@ class Account:
                 later = functools.partial(charge, prompt or 0)
                 timeout = self._config.timeouts.first_byte
                 return unseen.follow(self._running_id, generation, exchange.headers, timeout, later)
-            is_whole = exchange.body.get("stream") is not True
             if exchange.outcome == "ok":
                 unseen.note_pace(generation, output)
-            elif exchange.outcome == "cancelled" and not output:
-                if is_background(exchange.body):
-                    # It runs on, and without its id we cannot ask about it.
-                    output = most or unseen.estimate(generation)
-                elif is_whole:
-                    output = unseen.estimate(generation)
+            elif is_given_up and not output:
+                # A background response runs on, and without its id we cannot ask about it.
+                output = (is_background(exchange.body) and most) or unseen.estimate(generation)
         return charge(prompt or 0, Counts(output=output))
 
 

@@ -13,7 +13,7 @@ from tokenweir.config.model import Config, Destination, Route
 from tokenweir.core.exchange import Exchange
 from tokenweir.hub.hub import Hub
 from tokenweir.hub.stored_ids import Origin
-from tokenweir.util.errors import Reject
+from tokenweir.util.errors import Failure, Reject
 
 _MOST_IDS = 10_000
 
@@ -37,7 +37,7 @@ class StoredIds:
         self._exchange = exchange
         #: With `keys`, no plugin can change whose the request is.
         self._key = exchange.key_name
-        self._ids: list[str] = []
+        self._used: list[str] = []
         self._noted: set[str] = set()
         #: Where the request's ids were made.
         self.origin: Origin | None = None
@@ -61,8 +61,14 @@ class StoredIds:
                 f"A request may refer to at most {_MOST_IDS:,} stored items.", param="input"
             )
         owner = self._owner
-        self._ids, self.origin = [each.id for each in references], None
-        found = await self._hub.look_up_ids(owner, self._ids, self._redis) if references else []
+        self._used = [each.name for each in references if each.rule != "loose"]
+        names, self.origin = [each.name for each in references], None
+        try:
+            found = await self._hub.look_up_ids(owner, names, self._redis) if names else []
+        except Failure:
+            if self._used:
+                raise
+            return  # The request has all its history with it, so it can do without Redis.
         for reference, (origin, is_anothers) in zip(references, found, strict=True):
             if origin is None and owner and (is_anothers or reference.rule == "own"):
                 raise stored.not_found(reference)
@@ -83,9 +89,10 @@ class StoredIds:
 
     async def note(self, json: Any, model: str | None, replica: Replica) -> None:
         """Remember the ids in a reply or an event, before the client can use them."""
-        if ids := [id for id in stored.ids_in(self._exchange.body, json) if id not in self._noted]:
+        made = stored.made_in(self._exchange.body, json)
+        if ids := [each.name for each in made if each.name not in self._noted]:
             # What the request used, such as a conversation, is now this key's and fresh too.
-            ids += [] if self._noted else self._ids
+            ids += [] if self._noted else self._used
             self._noted.update(ids)
             origin = Origin((model or "")[:256] or None, replica.backend_name, replica.url)
             await self._hub.record_ids(self._owner, ids[:_MOST_IDS], origin, self._redis)

@@ -1,2 +1,0 @@
-DONE = b"data: [DONE]\n\n"
-ENDS_WITH_DONE = frozenset({"chat", "completions"})

@@ -409,8 +409,10 @@ async def test_an_embedded_fallback_is_skipped_for_an_endpoint_that_it_lacks(
     routes = [{"model": "*", "backend": "a", "fallback": "b"}]
     client = await proxy(backends={"a": {"url": upstream.url}, "b": local}, routes=routes)
     upstream.replies({"error": "busy"}, 503)
-    assert (await client.post("/v1/responses", {"model": "m", "input": "a"})).status == 503
+    assert (await client.post("/v1/moderations", {"model": "m", "input": "a"})).status == 503
     assert (await client.chat(max_tokens=1)).status == 200
+    translated = {"model": "m", "input": "a", "max_output_tokens": 16}
+    assert (await client.post("/v1/responses", translated)).status == 200
 
 
 async def test_a_request_follows_a_name_away_from_an_address_that_hangs(

@@ -18,6 +18,8 @@ REQUEST = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 ENDLESS = {"max_tokens": 400_000, "ignore_eos": True}
 USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}
 ENVELOPE = {"id": "c1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
+#: The APIs that the proxy translates for a server that lacks them.
+TRANSLATED = {"responses", "messages"}
 DONE = b"data: [DONE]\n\n"
 #: In a stream's script: drop the connection without ending the body.
 CUT = object()
@@ -85,6 +87,7 @@ class Upstream:
         self.pages = {"/api/version": None, "/version": None, "/metrics": None}
         self.hung_up = asyncio.Event()
         self.port = 0
+        self.speaks = set(TRANSLATED)
         self.reads_bodies = True
         self.lists("m")
         self.replies(completion())
@@ -139,6 +142,11 @@ class Upstream:
             if page is None or isinstance(page, int):
                 return web.Response(status=page or 404)
             return web.Response(text=page) if isinstance(page, str) else web.json_response(page)
+        if body == b"{}" and (api := request.path.removeprefix("/v1/")) in TRANSLATED:
+            self.page_requests.append(seen)  # The proxy is asking whether we have the path.
+            return web.json_response({"error": "no"}, status=400 if api in self.speaks else 404)
+        if request.path.removeprefix("/v1/").partition("/")[0] in TRANSLATED - self.speaks:
+            return web.Response(status=404)
         self.requests.append(seen)
         try:
             return await self.handler(request)

@@ -102,6 +102,10 @@ class Api:
         """What carries this API's requests to a server that speaks only chat."""
         return None
 
+    def without_translated_parts(self, request: Json) -> Json:
+        """For a server that speaks this API, and would refuse what an earlier translation made."""
+        return request
+
     def api_of_prompt(self, request: Json) -> "Api":
         """The API in whose shape the request has its messages and tools."""
         return self
@@ -185,6 +189,10 @@ class Api:
 
     def as_stream(self, request: Json, reply: Json) -> bytes:
         return b"".join(each._encode() for each in self.events(request, reply)) + self.terminator
+
+    def keepalive(self, last_sent: bytes) -> bytes | None:
+        """An event that says nothing, for clients that take no comment for a sign of life."""
+        return None
 
     def error(self, error: Reject, request_headers: Container[str]) -> Json:
         return error.json

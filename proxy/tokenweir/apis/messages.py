@@ -48,6 +48,14 @@ class Messages(Api):
 
         return MessagesTranslator
 
+    def without_translated_parts(self, request: Json) -> Json:
+        from tokenweir.apis.translate.messages import without_own_blocks
+
+        return without_own_blocks(request)
+
+    def keepalive(self, last_sent: bytes) -> bytes:
+        return b'event: ping\ndata: {"type":"ping"}\n\n'
+
     def tool_as_chat(self, tool: Json) -> Json:
         if tool.get("type") not in (None, "custom"):
             return tool

@@ -34,9 +34,14 @@ class Responses(Api):
 
     @property
     def translator(self) -> type[Translator]:
-        from tokenweir.apis.translate.responses import ResponsesTranslator
+        from tokenweir.apis.translate.responses import CompactTranslator, ResponsesTranslator
 
-        return ResponsesTranslator
+        return CompactTranslator if self.path.endswith("/compact") else ResponsesTranslator
+
+    def without_translated_parts(self, request: Json) -> Json:
+        from tokenweir.apis.translate.responses import without_own_items
+
+        return without_own_items(request)
 
     def tool_as_chat(self, tool: Json) -> Json:
         if (kind := tool.get("type")) not in ("function", "custom"):

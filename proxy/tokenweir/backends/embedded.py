@@ -33,6 +33,7 @@ class Engine(Replica):
         connection = HttpClient(name, config, socket_path=socket_path)
         super().__init__(name, Address.parse("http://engine"), connection, dialect="tokenweir")
         self.url, self.health = None, Health(f"Backend {name}")
+        self.declare_apis(ENDPOINTS.values())
         self._options = options
         self._hub = hub
         self._kept = kept
@@ -94,8 +95,6 @@ class Engine(Replica):
             served = ", ".join(each for each in ENDPOINTS if each.startswith("/v1/"))
             message = f"The embedded engine has no {method} {path[:200]}; it answers POST {served}."
             refusal = Reject(message, 404, code="unknown_url")
-            if path in ("/v1/responses", "/v1/messages"):
-                refusal = Reject(message, 400, "model", "unsupported_parameter")
             status, json = refusal.status, refusal.json
         headers = Headers({"Content-Type": "application/json"})
         return BufferedResponse(status, headers, jsonio.dumps(json))

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 
-from tokenweir.apis.endpoints import classify
+from tokenweir.apis.endpoints import APIS, classify
 from tokenweir.apis.prompts import choices_in
 from tokenweir.apis.shapes import carries_output
 from tokenweir.backends.client.http_client import HttpClient
@@ -76,6 +76,7 @@ class MockReplica(Replica):
         address, connection = Address.parse("http://mock"), HttpClient(name, config)
         super().__init__(name, address, connection, dialect="generic")
         self.url = None
+        self.declare_apis(APIS if options.apis is None else options.apis)
         self._options = options
         self._idle = config.timeouts.idle
         #: Answers a request as it arrived. The test kit puts its script here.

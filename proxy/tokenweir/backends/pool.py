@@ -62,6 +62,8 @@ class Pool:
         replica = Replica(self.name, address, connection, options.api_key, options.dialect, at)
         replica.health_path, replica.headers = options.health_path, options.headers
         replica.holds_key |= bool(options.headers)
+        if options.apis is not None:
+            replica.declare_apis(options.apis)
         return replica
 
     async def start(self, hub: Hub, has_fallback: bool) -> None:
@@ -121,6 +123,11 @@ class Pool:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.gather(*(replica.close() for replica in self.replicas + self._leaving))
+
+    @property
+    def spokesman(self) -> Replica:
+        """The replica to ask about the backend."""
+        return next((each for each in self.replicas if each.health.is_up), self.replicas[0])
 
     def serves(self, model: str) -> bool:
         return model in self.declared_models or model in self.listed_models

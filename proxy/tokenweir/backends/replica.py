@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Container
 from urllib.parse import quote
 
 from yarl import URL
 
-from tokenweir.apis.endpoints import Target
+from tokenweir.apis.endpoints import APIS, Target, classify
 from tokenweir.backends import dialects
 from tokenweir.backends.client import common
 from tokenweir.backends.client.common import Exhausted
 from tokenweir.backends.client.http_client import HttpClient
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.backends.health import Health
+from tokenweir.backends.spoken_apis import SpokenApis
 from tokenweir.core.reply import Reply
 from tokenweir.net import headers, hosts
 from tokenweir.net.headers import Headers
@@ -74,6 +76,20 @@ class Replica:
         self._known_at_break: int | None = None
         self._checking: asyncio.Task[bool] | None = None
         self._is_draining = False
+        self.apis = SpokenApis(f"Backend {backend_name}", self._post_nothing)
+        if self._is_like_anthropic or self._dialect == "openai":
+            self.declare_apis(["messages"] if self._is_like_anthropic else ["responses"])
+
+    def declare_apis(self, endpoints: Container[str]) -> None:
+        self.apis.declared = {name: name in endpoints for name in APIS}
+
+    async def _post_nothing(self, path: str, client: Headers) -> Reply:
+        sent = headers.for_probe(client, with_credentials=not self.holds_key)
+        sent["Content-Type"] = "application/json"
+        headers.offer_key_as_bearer(sent)
+        if self._api_key and (name := classify("POST", path).api.key_header):
+            sent.setdefault(name, self._api_key)
+        return await self._probe_with(self._request("POST", path, "", sent, b"{}", _PROBE_TIMEOUT))
 
     @property
     def load(self) -> int:
@@ -130,10 +146,13 @@ class Replica:
         """Ask the server about itself, with the headers that a gateway before it may want."""
         sent = headers.for_probe(client, with_credentials=not self.holds_key)
         ask = self._ask_for_models if path == _MODELS else self._request
+        return await self._probe_with(ask("GET", path, query, sent, b"", _PROBE_TIMEOUT))
+
+    async def _probe_with(self, asking: Awaitable[UpstreamResponse]) -> Reply:
         name = f"Backend {self.backend_name}"
         try:
             async with asyncio.timeout(self._connection.connect_timeout + _PROBE_TIMEOUT):
-                answer = await ask("GET", path, query, sent, b"", _PROBE_TIMEOUT)
+                answer = await asking
             try:
                 async with asyncio.timeout(_PROBE_TIMEOUT):
                     body = await answer.read_all(_LARGEST_PROBE_REPLY)
@@ -265,6 +284,7 @@ class Replica:
         except Failure as failure:
             if isinstance(failure, Unreachable):
                 self.health.note_gone(failure.message)
+                self.apis.forget()
             elif patience is None:
                 self.health.eject(failure.message)
             # A slow server is still the same server.

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from tokenweir.apis.endpoints import Endpoint
+
 
 @dataclass
 class MockOptions:
     mock: bool
+    apis: list[Endpoint] | None = None
     reply: str | None = None
     tokens_per_second: float | None = None
 

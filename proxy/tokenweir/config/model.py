@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
+from tokenweir.apis.endpoints import Endpoint
 from tokenweir.config.backend import Queueing
 from tokenweir.config.engine import EngineOptions
 from tokenweir.config.keys import Keys
@@ -102,6 +103,8 @@ class UpstreamOptions(Queueing):
     #: Sent with every request, in place of the client's headers of the same names.
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     dialect: Dialect = "auto"
+    #: What the server speaks. Responses and Messages are translated to chat unless they are listed.
+    apis: list[Endpoint] | None = None
     models: list[str] = field(default_factory=list)
     ca_file: Path | None = None
     balance: Balance = "least_busy"

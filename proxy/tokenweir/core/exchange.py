@@ -65,6 +65,8 @@ class Backend:
     identify: Identify = field(repr=False)
     #: The requests that this worker had running there when the attempt began.
     in_flight: int = 0
+    #: Whether this attempt will be translated to chat, once `on_forward` has run.
+    is_translated: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -175,6 +177,10 @@ class Exchange:
     @property
     def _prompt_api(self) -> Api:
         return self._target.api.api_of_prompt(self.body)
+
+    def _show_as(self, target: Target, body: dict[str, Any]) -> None:
+        """From here on, the chain sees the request in another API."""
+        self._client_target, self._target, self.body = self._target, target, body
 
     def reroute(self, model: str) -> None:
         """From `on_request`: send the request to wherever `model` is served. The chain stays."""

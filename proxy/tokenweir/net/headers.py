@@ -45,7 +45,7 @@ def without_framing(headers: Headers) -> Headers:
 
 def without_handshake(headers: Headers) -> Headers:
     """Each hop of a WebSocket has its own handshake."""
-    return _without_prefixes(headers, ("sec-websocket-", "upgrade"))
+    return without_prefixes(headers, ("sec-websocket-", "upgrade"))
 
 
 def for_client(headers: Headers | CIMultiDictProxy[str]) -> Headers:
@@ -54,12 +54,18 @@ def for_client(headers: Headers | CIMultiDictProxy[str]) -> Headers:
 
 def for_probe(client: Headers, with_credentials: bool) -> Headers:
     """A client's headers for a question of our own, without those about its request's content."""
-    sent = _without_prefixes(
+    sent = without_prefixes(
         for_backend(client), ("content-", "accept", "if-", "range", "idempotency-")
     )
     for name in () if with_credentials else CREDENTIALS:
         sent.popall(name, None)
     return sent
+
+
+def offer_key_as_bearer(headers: Headers) -> None:
+    """Anthropic's clients send their key where a chat server does not look."""
+    if key := headers.get("x-api-key"):
+        headers.setdefault("Authorization", f"Bearer {key}")
 
 
 def forget_digests(headers: Headers) -> None:
@@ -84,7 +90,7 @@ def _one_line(value: object) -> str:
     return re.sub("[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]", " ", text)
 
 
-def _without_prefixes(headers: Headers, prefixes: tuple[str, ...]) -> Headers:
+def without_prefixes(headers: Headers, prefixes: tuple[str, ...]) -> Headers:
     return CIMultiDict(
         [pair for pair in headers.items() if not pair[0].lower().startswith(prefixes)]
     )

@@ -92,7 +92,10 @@ class Failover:
         self._router = router
         self._metrics = metrics
         self._stops = stops = [home.destination] if home else route.destinations
-        if len(stops) > 1 and exchange._target.wire_path not in ENDPOINTS:
+        #: The one that the chain's API was chosen for.
+        self._first = None if exchange._rerouted_to or home else stops[0]
+        target = exchange._target
+        if len(stops) > 1 and target.wire_path not in ENDPOINTS and not target.api.translator:
             # An embedded fallback's refusal would hide the real failure, and stop clients retrying.
             fallbacks = [stop for stop in stops[1:] if not router.pools[stop.backend].is_embedded]
             self._stops = stops = [stops[0], *fallbacks]
@@ -101,7 +104,7 @@ class Failover:
         # A name with one address may have another by the time that this fails.
         has_choice = len(stops) > 1 or len(replicas) > 1 or replicas[0].pinned
         if has_choice and not (home and home.replica):
-            self._as_sent = forwarder.encode(), exchange.headers.copy()
+            self._as_sent = forwarder.encode(exchange.body), exchange.headers.copy()
             self._tried: set[tuple[Destination, Replica]] = set()
             self._spent = dict.fromkeys(stops, 0.0)
 
@@ -206,7 +209,7 @@ class Failover:
             # Counted from now, so that requests which arrive together spread over the replicas.
             replica.in_flight += 1
             try:
-                attempt = self.forwarder.attempt(replica, has_fallback)
+                attempt = self.forwarder.attempt(replica, stop is self._first, has_fallback)
                 answer = await (self._watched(attempt) if replica.health.is_checked else attempt)
             finally:
                 replica.in_flight -= 1

@@ -8,6 +8,9 @@ from urllib.parse import quote
 
 from aiohttp import hdrs, web
 
+from tokenweir.apis.endpoints import Target, usual_path
+from tokenweir.apis.translate.base import Json
+from tokenweir.apis.translate.repairs import repaired
 from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
 from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
 from tokenweir.backends.embedded import HAS_FALLBACK, Engine
@@ -22,13 +25,23 @@ from tokenweir.net.upload import Upload
 from tokenweir.pipeline import cache_salt
 from tokenweir.pipeline.observer import Observer
 from tokenweir.pipeline.request_body import LARGE, RequestBody, let_streams_run
+from tokenweir.pipeline.translation import (
+    CHAT,
+    Keep,
+    TranslatedStream,
+    Translation,
+    check_is_chat,
+    describe_server,
+)
 from tokenweir.pipeline.usage_injection import ExtraUsage, extra_usage
 from tokenweir.plugin_host.chain import Chain, blame
-from tokenweir.util.errors import Failure, Reject
+from tokenweir.util.errors import Failure, Reject, Unreachable
 
 #: A reply that has been read whole, or one to relay as it comes.
 Answer = Reply | UpstreamResponse
 _EVENT_STREAM = "text/event-stream"
+# llama-server refuses some requests with a 500.
+_REFUSED = (400, 413, 422, 500)
 # Beyond this, JSON from a path that we do not know is a download.
 _LARGEST_OTHER_JSON = 8 * 2**20
 
@@ -53,7 +66,9 @@ class Forwarder:
         body: RequestBody,
         chain: Chain,
         observer: Observer | None,
+        keep: Keep,
     ) -> None:
+        self._keep = keep
         self._config = config
         self._request = request
         self._observer = observer
@@ -70,35 +85,104 @@ class Forwarder:
         identify = functools.partial(replica.identify, self.exchange.headers)
         return Backend(replica.backend_name, replica.url, identify, replica.load)
 
-    async def attempt(self, replica: Replica, has_fallback: bool) -> Answer:
+    async def attempt(self, replica: Replica, is_first: bool, has_fallback: bool) -> Answer:
         """A plugin's answer, or else the replica's, which `receive` takes next."""
         exchange, observer = self.exchange, self._observer
         self.extra_usage = None
         if replica.holds_key:
             for name in headers.CREDENTIALS:
                 exchange.headers.popall(name, None)
-        exchange.backend = self.describe(replica)
+        exchange.backend = backend = self.describe(replica)
         if observer:
             observer.attempting(replica)
         try:
+            target = exchange._target
+            if target.api.translator:
+                backend.is_translated = await self._needs_translation(replica, is_first)
             if (reply := await self._run_hooks()) is not None:
                 self.is_answered = True
                 return as_if_sent(exchange, reply)
-            is_adapted = wants_stream(exchange) or exchange.key_name or exchange._chose_max_tokens
-            added = await self._adapt(replica) if is_adapted else None
-            if is_large := self.body.size > LARGE:
-                await let_streams_run()
-            body = self.encode(added)
-            if is_large:
-                await let_streams_run()
-            target, sent = exchange._target, self._headers_for(replica, has_fallback)
-            query = self._query() if exchange.query else ""
-            sending = observer and observer.send(replica, target, query, sent, body)
-            return await (sending or replica.send(exchange.method, target, query, sent, body))
+            if backend.is_translated:
+                return await self._send_translated(replica, has_fallback)
+            json = target.api.without_translated_parts(exchange.body)
+            if wants_stream(exchange) or exchange.key_name or exchange._chose_max_tokens:
+                json = json | added if (added := await self._adapt(replica)) else json
+            if exchange._client_target and target is CHAT:
+                return await self._send_chat(replica, json, has_fallback)
+            return await self._send(replica, target, json, has_fallback)
         except Reject as error:
             if observer:
                 observer.attempt_failed(replica, error)
             raise
+
+    async def _send(
+        self, replica: Replica, target: Target, json: Json, has_fallback: bool
+    ) -> UpstreamResponse:
+        exchange, observer = self.exchange, self._observer
+        if is_large := self.body.size > LARGE:
+            await let_streams_run()
+        body = self.encode(json)
+        if is_large:
+            await let_streams_run()
+        sent = self._headers_for(replica, has_fallback)
+        query = self._query() if exchange.query else ""
+        if target is CHAT and exchange.client_endpoint != CHAT.endpoint:
+            headers.offer_key_as_bearer(sent)
+            sent = headers.without_prefixes(sent, ("anthropic-",))
+            query = query and "&".join(each for each in query.split("&") if each != "beta=true")
+        sending = observer and observer.send(replica, target, query, sent, body)
+        return await (sending or replica.send(exchange.method, target, query, sent, body))
+
+    async def _needs_translation(self, replica: Replica, is_first: bool) -> bool:
+        exchange = self.exchange
+        is_spoken = await replica.apis.has(
+            exchange.endpoint, usual_path(exchange.endpoint), exchange.headers
+        )
+        if is_spoken is False and is_first:
+            # The chain was not shown chat, as a guard for this backend may count on.
+            message = f"Backend {replica.backend_name} has only now said what it speaks; try again."
+            raise Unreachable(message, 503, code="api_unknown", headers={"Retry-After": "1"})
+        return is_spoken is False and not exchange._target.passthrough
+
+    async def _send_translated(self, replica: Replica, has_fallback: bool) -> UpstreamResponse:
+        """This attempt alone gets chat. Its answer comes back in the client's API."""
+        exchange, make = self.exchange, self.exchange._target.api.translator
+        assert make is not None
+        translation = Translation(make(exchange.body, exchange.id), self._keep)
+        server = await describe_server(replica, exchange.headers)
+        try:
+            json = translation.translator.request(server)
+        except Reject as refusal:
+            raise Declined(refusal) from None
+        chat = await self._send_chat(replica, json | await self._adapt(replica), has_fallback)
+        try:
+            if not isinstance(answer := await self.receive(chat), Reply):
+                return TranslatedStream(answer, translation, self._config.max_body)
+        except BaseException:
+            chat.close()
+            raise
+        check_is_chat(answer)
+        reply = await translation.reply(answer)
+        return BufferedResponse(reply.status, reply.headers, reply._bytes or b"")
+
+    async def _send_chat(
+        self, replica: Replica, json: Json, has_fallback: bool
+    ) -> UpstreamResponse:
+        """The client cannot mend a request that we wrote, so we do."""
+        while (upstream := await self._send(replica, CHAT, json, has_fallback)).status in _REFUSED:
+            try:
+                body = await upstream.read_all(UNCOUNTED)
+            except BaseException:
+                upstream.close()
+                raise
+            error = Reply._from_wire(body, upstream.status, upstream.headers)._peek()
+            mended = repaired(json, upstream.status, error or body.decode(errors="replace"))
+            if mended is None:
+                upstream.unread(body)
+                break
+            upstream.close()
+            json = mended
+        return upstream
 
     async def _run_hooks(self) -> Reply | None:
         try:
@@ -128,9 +212,9 @@ class Forwarder:
             added |= cache_salt.fields(self._config.keys, exchange, dialect, replica.url)
         return added
 
-    def encode(self, added: dict[str, Any] | None = None) -> bytes | Upload:
+    def encode(self, json: Json) -> bytes | Upload:
         try:
-            return self.body.encode(self.exchange, added)
+            return self.body.encode(self.exchange, json)
         except (TypeError, RecursionError) as error:
             suspects = self.chain.suspects("on_request", "on_forward")
             raise blame(suspects, "on_request or on_forward", error) from None

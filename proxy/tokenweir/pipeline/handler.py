@@ -1,17 +1,20 @@
 """One request, from its first byte to `on_finish`. `run` is the whole way, from top to bottom."""
 
+import functools
+
 from aiohttp import web
 
-from tokenweir.apis.endpoints import Target
+from tokenweir.apis.endpoints import Target, usual_path
 from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
 from tokenweir.backends.reports import list_models
 from tokenweir.backends.router import Router
 from tokenweir.config.model import Config, Route
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
+from tokenweir.hub.hub import Hub
 from tokenweir.net.body_budget import Hold
 from tokenweir.net.payload import Payload
-from tokenweir.pipeline import access, origins
+from tokenweir.pipeline import access, origins, own_responses
 from tokenweir.pipeline.failover import Failover
 from tokenweir.pipeline.forwarder import Answer, Forwarder, as_if_sent, wants_stream
 from tokenweir.pipeline.quota import Account
@@ -21,7 +24,9 @@ from tokenweir.pipeline.services import Services
 from tokenweir.pipeline.stored_responses import StoredIds
 from tokenweir.pipeline.stream import Stream
 from tokenweir.pipeline.token_meter import TokenMeter
+from tokenweir.pipeline.translation import CHAT, Keep, Translation, check_is_chat, describe_server
 from tokenweir.telemetry.access_log import entry_for
+from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, Reject, StreamCut
 
 _HUNG_UP = 499  # As nginx logs it.
@@ -72,7 +77,7 @@ class RequestHandler:
                 self._is_answered_early = True
                 answer = as_if_sent(exchange, reply)
             elif route is None:
-                answer = await list_models(self._router, exchange)
+                answer = await self._answer_ourselves()
             else:
                 answer = await self._send(route, body)
             response = await self._respond(answer)
@@ -105,7 +110,7 @@ class RequestHandler:
         return body
 
     async def _route(self, body: RequestBody) -> Route | None:
-        """Choose the route, and with it the chain. None means that the proxy lists its models."""
+        """Choose the route, and with it the chain. None if the proxy answers by itself."""
         config, router, account = self._config, self._router, self._account
         target, model = self._target, body.model
         if target.api.lists_models and (
@@ -115,6 +120,10 @@ class RequestHandler:
                 origins.guard_held_key(config, self._request)
             return None
         if target.may_store:
+            if target.stored_id and own_responses.is_own_id(target.stored_id):
+                return None
+            if target.api.takes_json:
+                await self._expand_own_ids(body)
             self._stored = stored = StoredIds(
                 config, router, self._services.hub, target, self._exchange
             )
@@ -126,6 +135,8 @@ class RequestHandler:
                     model = origin.model if router.match(origin.model) else origin.backend
         route = await self._find_route(model)
         self._chain = self._observer.watch(route.chain) if self._observer else route.chain
+        if target.api.translator and not target.passthrough:
+            await self._translate_if_needed(route)
         if account and account.counts_tokens:
             await account.reserve(self._services.hub)
         return route
@@ -142,6 +153,45 @@ class RequestHandler:
         access.check_path(self._config, self._request, self._target, self._router.holds_key(route))
         return route
 
+    async def _expand_own_ids(self, body: RequestBody) -> None:
+        """Put in the items that a request names from responses which we translated and stored."""
+        exchange = self._exchange
+        expanded = await own_responses.expand(*self._store, exchange.body)
+        if expanded is not exchange.body:
+            exchange.body = expanded
+            await body.note_grown(len(jsonio.dumps(expanded)))
+
+    async def _translate_if_needed(self, route: Route) -> None:
+        """If the route's first backend speaks only chat, so does the chain."""
+        exchange, target = self._exchange, self._target
+        replica = self._router.pools[route.destinations[0].backend].spokesman
+        is_spoken = await replica.apis.has(
+            target.endpoint, usual_path(target.endpoint), exchange.headers
+        )
+        if is_spoken is False and (make := target.api.translator):
+            translation = Translation(make(exchange.body, exchange.id), self._keep)
+            self._responder.translate(translation)
+            server = await describe_server(replica, exchange.headers)
+            exchange._show_as(CHAT, translation.translator.request(server))
+            self._stored = None
+            if self._observer:
+                self._observer.translated()
+
+    @property
+    def _store(self) -> tuple[Hub, str | None, str]:
+        return self._services.hub, self._config.redis, self._account.name if self._account else ""
+
+    @property
+    def _keep(self) -> Keep:
+        return functools.partial(own_responses.keep, *self._store)
+
+    async def _answer_ourselves(self) -> Reply:
+        if self._target.api.lists_models:
+            return await list_models(self._router, self._exchange)
+        asked = self._request.method, self._target.path, self._request.query
+        status, json = await own_responses.answer(*self._store, *asked)
+        return Reply(json, status)
+
     async def _send(self, route: Route, body: RequestBody) -> Answer:
         exchange, home = self._exchange, None
         if (model := exchange._rerouted_to) is not None:
@@ -153,7 +203,7 @@ class RequestHandler:
             await stored.check()
             home = stored.home(route)
         self._forwarder = forwarder = Forwarder(
-            self._config, self._request, exchange, body, self._chain, self._observer
+            self._config, self._request, exchange, body, self._chain, self._observer, self._keep
         )
         self._failover = Failover(forwarder, self._router, route, self._services.metrics, home)
         return await self._failover.send()
@@ -162,6 +212,8 @@ class RequestHandler:
         exchange, chain, responder = self._exchange, self._chain, self._responder
         self._meter = meter = TokenMeter(exchange)
         if isinstance(answer, Reply):
+            if exchange._client_target and not self._is_answered:
+                check_is_chat(answer)
             meter.see_reply(answer)
             if self._stored or self._target.api.lists_models:
                 await self._remember(answer)
@@ -195,7 +247,9 @@ class RequestHandler:
             pool = self._router.own_listing
             if pool and isinstance(seen, Reply) and self._target.path == "/v1/models":
                 pool.remember(seen)
-        elif stored.matters:
+        elif stored.matters and not (
+            self._exchange.backend and self._exchange.backend.is_translated
+        ):
             await stored.note(json := seen._peek(), self._model, replica)
             if self._account:
                 self._account.see(json, self._services.unseen_output)

@@ -29,6 +29,9 @@ class Observer:
     def routed(self, model: str | None, route: Route | Reject) -> None:
         pass
 
+    def translated(self) -> None:
+        """The exchange has become one in chat."""
+
     def attempting(self, replica: Replica) -> None:
         """`exchange.backend` is set, and `on_forward` is next."""
 

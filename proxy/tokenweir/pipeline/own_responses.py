@@ -15,11 +15,11 @@ from tokenweir.apis.translate.responses.own_items import (
     HISTORY,
     as_listed,
     input_items,
-    is_own_id,
     is_reference,
     item_id,
     locate_item,
 )
+from tokenweir.apis.translate.responses.own_items import is_own_id as is_own_id
 from tokenweir.hub.hub import Hub
 from tokenweir.hub.response_store import Turn
 from tokenweir.util import jsonio

@@ -37,7 +37,7 @@ class RequestBody:
     size: int = 0
     _was_sent: bool = False
 
-    def encode(self, exchange: Exchange, added: dict[str, Any] | None) -> bytes | Upload:
+    def encode(self, exchange: Exchange, json: dict[str, Any]) -> bytes | Upload:
         """The body to send on.
 
         JSON is always written anew, so that the backend reads just what the plugins saw, even if
@@ -47,10 +47,14 @@ class RequestBody:
             if not headers.is_json(exchange.headers):
                 exchange.headers["Content-Type"] = "application/json"
             headers.forget_digests(exchange.headers)
-            return jsonio.dumps(exchange.body | added if added else exchange.body)
+            return jsonio.dumps(json)
         if isinstance(self.opaque, Upload):
             self.opaque.rename_model(exchange.body.get("model"))
         return self.opaque
+
+    async def note_grown(self, size: int) -> None:
+        await self.hold.grow(self.hold.size + COPIES * max(size - self.size, 0))
+        self.size = size
 
     def note_sent(self) -> None:
         """The copy that was sent is no longer in memory."""

@@ -14,6 +14,7 @@ from tokenweir.core.reply import Reply
 from tokenweir.net import headers, websocket
 from tokenweir.net.body_budget import UNCOUNTED
 from tokenweir.pipeline.client_connection import reset
+from tokenweir.pipeline.translation import Translation
 from tokenweir.plugin_host.chain import Chain, blame
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, Reject, StreamCut
@@ -27,6 +28,8 @@ class Responder:
     status: int | None = None
     error: Reject | None = None
     request_id: str | None = None
+    #: Set if the chain sees chat, and the client spoke another API.
+    translation: Translation | None = None
     _begun: web.StreamResponse | None = None
 
     def __init__(self, request: web.BaseRequest, exchange: Exchange, api: Api) -> None:
@@ -34,13 +37,18 @@ class Responder:
         self._exchange = exchange
         self._api = api
 
+    def translate(self, translation: Translation) -> None:
+        self.translation = translation
+
     async def send_whole(
         self, reply: Reply, chain: Chain, as_stream: bool = False
     ) -> web.StreamResponse:
+        status = reply.status
         try:
             if as_stream:
-                body = self._api.as_stream(self._exchange.body, reply.json)
+                body = await self._as_stream(reply)
             else:
+                reply = await self.translation.reply(reply) if self.translation else reply
                 body = reply._current_bytes() or b""
         except TypeError as error:
             raise blame(chain.suspects("on_response"), "on_response", error) from None
@@ -50,16 +58,22 @@ class Responder:
                 kind = "text/event-stream" if as_stream else "application/json"
                 reply.headers[hdrs.CONTENT_TYPE] = kind
         sent = self._with_added(reply.headers)
-        response, self.status = (
-            web.Response(body=body, status=reply.status, headers=sent),
-            reply.status,
-        )
+        response = web.Response(body=body, status=reply.status, headers=sent)
+        # A translated error may go out with a 200, if only an event makes its client act on it.
+        self.status = max(status, reply.status)
         if len(body) > UNCOUNTED:
             # Sent from here, so that it counts for as long as the client takes to read it.
             self._begun = response
             await response.prepare(self.request)
             await response.write_eof()
         return response
+
+    async def _as_stream(self, reply: Reply) -> bytes:
+        exchange, api = self._exchange, self._exchange._target.api
+        if (translation := self.translation) is None:
+            return api.as_stream(exchange.body, reply.json)
+        events = api.events({"stream_options": {"include_usage": True}}, reply.json)
+        return b"".join(map(translation.frames, events)) + await translation.last_frames(None)
 
     async def begin(
         self, status: int, sent: headers.Headers, length: int | None = None
@@ -105,8 +119,12 @@ class Responder:
             return self._begun
         sent = self._with_added(headers.Headers({hdrs.CONTENT_TYPE: "application/json"}))
         sent.update(headers.sendable(headers.Headers(error.headers)))
-        body = jsonio.dumps(self._api.error(error, self._exchange.headers))
-        response = web.Response(body=body, status=error.status, headers=sent)
+        if self.translation:
+            reply = self.translation.error_reply(error.status, error.json, sent)
+            response = web.Response(body=reply._bytes, status=reply.status, headers=reply.headers)
+        else:
+            body = jsonio.dumps(self._api.error(error, self._exchange.headers))
+            response = web.Response(body=body, status=error.status, headers=sent)
         if error.status == 408:
             response.force_close()
         return response

@@ -14,7 +14,7 @@ from tokenweir.net.body_budget import UNCOUNTED
 from tokenweir.net.event import Event
 from tokenweir.pipeline.failover import Failover, ServerError
 from tokenweir.pipeline.response import Responder
-from tokenweir.pipeline.stream_writer import StreamWriter
+from tokenweir.pipeline.stream_writer import StreamWriter, TranslatingWriter
 from tokenweir.pipeline.token_meter import TokenMeter
 from tokenweir.plugin_host.chain import Chain, pass_on_cancellation
 from tokenweir.plugin_host.stream_stages import StreamStages
@@ -47,7 +47,11 @@ class Stream:
         self._terminator = self._api.terminator
 
     async def relay(self, chain: Chain, responder: Responder) -> web.StreamResponse:
-        writer = StreamWriter(responder.request, self._config.timeouts.keepalive)
+        request, keepalive = responder.request, self._config.timeouts.keepalive
+        if translation := responder.translation:
+            writer: StreamWriter = TranslatingWriter(request, keepalive, self._api, translation)
+        else:
+            writer = StreamWriter(request, keepalive, self._api)
         source, stages = self._events(writer), StreamStages(chain)
         try:
             events = await stages.connect(self._exchange, source)
@@ -71,12 +75,11 @@ class Stream:
                 self._error = Failure(message, 500, code="plugin_error")
             # Before the last write, which a slow client may hold up: generation stops now.
             self._upstream.close()
-            if self._error is not None:
-                writer.put(self._api.error_event(self._error, writer.last_events))
+            last = await writer.finish(self._error, self._terminator)
             # Clients hang up as soon as they have read the end, which is no cancellation.
+            self._error = self._error or (translation.error if translation else None)
             responder.end(self._error or (502 if self._meter.saw_error else status))
-            writer.close()
-            await response.write_eof(writer.take() + (b"" if self._error else self._terminator))
+            await response.write_eof(last)
             return response
         finally:
             if self._error is not None and responder.error is None:
@@ -167,7 +170,7 @@ class Stream:
             raise StreamCut(refusal.message, 503) from None
 
     def _is_unseen(self, writer: StreamWriter) -> bool:
-        return self._meter.has_said_nothing and not writer.last_events
+        return self._meter.has_said_nothing and not writer.has_events
 
     def _leave_if_failing(self, event: Event) -> None:
         if self._api.is_server_error(event) and self._failover and self._failover.can_move_on():

@@ -8,7 +8,10 @@ from typing import Any
 
 from aiohttp import web
 
+from tokenweir.apis.base import Api
 from tokenweir.net.event import Event
+from tokenweir.pipeline.translation import Translation
+from tokenweir.util.errors import Reject
 
 _FULL = 256 * 1024
 _HEARTBEAT_GAP = 0.5
@@ -17,7 +20,8 @@ _HEARTBEAT_GAP = 0.5
 class StreamWriter:
     """It writes to the transport itself, since aiohttp's way needs an await."""
 
-    def __init__(self, request: web.BaseRequest, keepalive: float) -> None:
+    def __init__(self, request: web.BaseRequest, keepalive: float, api: Api) -> None:
+        self._api = api
         self._request = request
         self._protocol = request.protocol
         self._keepalive = keepalive
@@ -25,7 +29,7 @@ class StreamWriter:
         self._pieces: list[bytes] = []
         self._size = 0
         self._after_id = self._is_chunked = False
-        self._last_with_data = b""
+        self._last_with_data = self._seen_by_timer = b""
         #: What the stream is waiting for, or last was.
         self.awaited: object = None
         self._written_at = time.monotonic()
@@ -41,8 +45,20 @@ class StreamWriter:
             self._timer.cancel()
         self._timer = None
 
+    async def finish(self, error: Reject | None, terminator: bytes) -> bytes:
+        """All that is still to be written."""
+        if error is not None:
+            self.put(self._api.error_event(error, self._last_events))
+        self.close()
+        return self.take() + (b"" if error else terminator)
+
     @property
-    def last_events(self) -> bytes:
+    def has_events(self) -> bool:
+        """Whether the client has been given a part of the reply."""
+        return bool(self._last_events)
+
+    @property
+    def _last_events(self) -> bytes:
         """The latest that the client has been given, or nothing if it has had only comments."""
         queued = b"".join(self._pieces)
         return queued if b"data:" in queued else self._last_with_data
@@ -119,11 +135,50 @@ class StreamWriter:
     def _queue_keepalive(self) -> None:
         self._pieces.append(b":\n" if self._after_id else b":\n\n")
 
+    def _sign_of_life(self) -> bytes | None:
+        return self._api.keepalive(self._last_events)
+
     def _cover_silence(self) -> None:
-        wait = self._written_at + self._keepalive - time.monotonic()
-        if wait <= 0.001:
+        """Coding agents count only events, so for them a backend's comments are silence too."""
+        now = time.monotonic()
+        if self._last_with_data is not self._seen_by_timer:
+            self._seen_by_timer = self._last_with_data
+        elif not self._pieces and (event := self._sign_of_life()):
+            self._pieces.append(event)
+            self._write()
+            self._last_with_data = self._seen_by_timer  # It is no part of the reply.
+        if (wait := self._written_at + self._keepalive - now) <= 0.001:
             wait = self._keepalive
             if not self._pieces:
                 self._queue_keepalive()
             self._write()
-        self._timer = self._loop.call_later(wait, self._cover_silence)
+        self._timer = self._loop.call_later(min(wait, self._keepalive), self._cover_silence)
+
+
+class TranslatingWriter(StreamWriter):
+    """For a chain that sees chat, and a client that spoke another API."""
+
+    def __init__(
+        self, request: web.BaseRequest, keepalive: float, api: Api, translation: Translation
+    ) -> None:
+        super().__init__(request, keepalive, api)
+        self._translation = translation
+        self._has_events = False
+
+    @property
+    def has_events(self) -> bool:
+        return self._has_events
+
+    def put(self, event: Event) -> bool:
+        self._has_events |= event._bytes is not None
+        if frames := self._translation.frames(event):
+            self._pieces.append(frames)
+            self._size += len(frames)
+        return self._size > _FULL
+
+    async def finish(self, error: Reject | None, terminator: bytes) -> bytes:
+        self.close()
+        return self.take() + await self._translation.last_frames(error)
+
+    def _sign_of_life(self) -> bytes:
+        return self._translation.translator.keepalive()

@@ -47,7 +47,7 @@ def entry_for(
     return Entry(
         time.time(),
         exchange.method,
-        exchange.path[:_LONGEST_TEXT],
+        (exchange._client_target or exchange._target).path[:_LONGEST_TEXT],
         exchange.status,
         exchange.outcome,
         exchange.id,

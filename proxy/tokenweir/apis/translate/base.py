@@ -18,6 +18,9 @@ class ChatServer:
 class Translator(abc.ABC):
     """One for each request. It does no I/O, and never changes the JSON that it is given."""
 
+    #: Whether the proxy keeps its replies, for later requests to name.
+    is_stored = False
+
     def __init__(self, body: Json, id: str) -> None:
         """`body` is the client's request, and `id` is unique to it."""
         self.body = body

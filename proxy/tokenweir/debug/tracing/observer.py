@@ -98,6 +98,12 @@ class TracingObserver(Observer):
         step.note = tracer.display.line(f"{asked} to backend {describe_destinations(route)}{rule}")
         return None
 
+    def translated(self) -> None:
+        tracer, exchange = self.tracer, self._exchange
+        step = tracer.add(CORE, "translates", f"{exchange.client_endpoint} to {exchange.endpoint}")
+        tracer.state = Snapshot.of_request(exchange)
+        step.message = tracer.message(f"{exchange.method} {exchange.path}", tracer.state)
+
     def attempting(self, replica: Replica) -> None:
         tracer = self.tracer
         if not self._attempts:

@@ -27,6 +27,7 @@ _OBJECT_COST = 6
 class ResponsesTranslator(ChatStream):
     #: Whether the model is asked for a summary, which becomes the one output item.
     is_compaction = False
+    is_stored = True
 
     def __init__(self, body: Json, id: str) -> None:
         super().__init__(body, id)

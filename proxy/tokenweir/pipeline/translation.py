@@ -1,0 +1,150 @@
+"""Carry a Responses or Messages request to a server that speaks only chat, and its answer back.
+
+If that server is the route's first, the handler translates before `on_request` and the responder
+translates back, so the chain sees chat. For a fallback, the forwarder does both.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from tokenweir.apis.content import choices_of
+from tokenweir.apis.endpoints import classify
+from tokenweir.apis.translate.base import ChatServer, Translator
+from tokenweir.backends.client.response import UpstreamResponse
+from tokenweir.backends.embedded import Engine
+from tokenweir.backends.replica import Replica
+from tokenweir.core.reply import Reply
+from tokenweir.net import headers, sse
+from tokenweir.net.event import Event
+from tokenweir.util import jsonio
+from tokenweir.util.errors import Failure, Reject, StreamCut
+
+CHAT = classify("POST", "/v1/chat/completions")
+#: Stores a finished response, for later requests to name.
+Keep = Callable[[Any], Awaitable[None]]
+
+
+async def describe_server(replica: Replica, client: headers.Headers) -> ChatServer:
+    try:
+        dialect = await replica.identify(client, insist=False)
+    except Failure:
+        dialect = None  # The attempt will say what is wrong, and may move on.
+    return ChatServer(dialect, takes_images=not isinstance(replica, Engine))
+
+
+class Translation:
+    """The way back: from chat's replies, errors and chunks to those of the client's API."""
+
+    def __init__(self, translator: Translator, keep: Keep) -> None:
+        self.translator = translator
+        self._keep = keep
+        #: Why the stream ended in an error that the translator found, if it did.
+        self.error: Reject | None = None
+        self._has_ended = False
+
+    async def reply(self, chat: Reply) -> Reply:
+        if chat.is_error:
+            error = chat._peek() or (chat._bytes or b"").decode(errors="replace")
+            return self.error_reply(chat.status if chat.status >= 400 else 502, error, chat.headers)
+        body = jsonio.dumps(self.translator.reply(chat._peek()))
+        await self._store()
+        return _reply(chat.status, body, "application/json", chat.headers)
+
+    def error_reply(self, status: int, chat_error: Any, sent: headers.Headers) -> Reply:
+        return _reply(*self.translator.error(status, chat_error), sent)
+
+    def frames(self, event: Event) -> bytes:
+        if self._has_ended:
+            return b""
+        if event._bytes is None:  # A comment, such as a plugin's metrics.
+            return b"" if sse.is_keepalive(event) else event._encode()
+        if event.is_error:
+            self._has_ended = True
+            return self.translator.fail(502, event._peek() or event.data)
+        return self.translator.feed(event._peek())
+
+    async def last_frames(self, error: Reject | None) -> bytes:
+        if self._has_ended:
+            return b""
+        self._has_ended = True
+        try:
+            if error is None:
+                frames = self.translator.end()
+                await self._store()
+                return frames
+        except Reject as failure:
+            self.error = error = failure
+        return self.translator.fail(error.status, error.json)
+
+    async def _store(self) -> None:
+        if self.translator.is_stored:
+            await self._keep(self.translator)
+
+
+def check_is_chat(reply: Reply) -> None:
+    """Before any plugin has cut it down, a reply without choices is not a chat reply."""
+    if not reply.is_error and not (isinstance(json := reply._peek(), dict) and json.get("choices")):
+        raise Failure("The backend's reply is not a chat completion.", 502, code="backend_error")
+
+
+def _is_ending(event: Event) -> bool:
+    return event.is_error or any(each.get("finish_reason") for each in choices_of(event._peek()))
+
+
+def _reply(status: int, body: bytes, content_type: str, chat: headers.Headers) -> Reply:
+    headers.forget_digests(sent := chat.copy())
+    sent["Content-Type"] = content_type
+    return Reply._from_wire(body, status, sent)
+
+
+class TranslatedStream(UpstreamResponse):
+    """A fallback's chat stream, as the stream of the API that the chain sees."""
+
+    def __init__(self, chat: UpstreamResponse, translation: Translation, max_event: int) -> None:
+        self.status, self.headers, self.length = chat.status, chat.headers, None
+        self.headers["Content-Type"] = "text/event-stream"
+        self._chat = chat
+        self._translation = translation
+        self._framer = sse.Framer(max_event)
+        self._put_back = b""
+        self._has_finished = self._is_over = False
+
+    async def read(self) -> bytes:
+        frames, self._put_back = self._put_back, b""
+        while not (frames or self._is_over):
+            data = await self._chat.read()
+            try:
+                for event in self._framer.feed(data) if data else self._framer.finish():
+                    if sse.is_done(event):
+                        self._has_finished, data = True, b""
+                        break
+                    self._has_finished |= _is_ending(event)
+                    frames += self._translation.frames(event)
+            except StreamCut:
+                raise
+            except Reject as failure:
+                self._is_over = True
+                return frames + await self._translation.last_frames(failure)
+            if not data:
+                if not self._has_finished:
+                    raise StreamCut("The backend's stream ended before the reply was finished.")
+                self._is_over = True
+                self._chat.expect_end()
+                frames += await self._translation.last_frames(None)
+        return frames
+
+    @property
+    def at_end(self) -> bool:
+        return self._is_over and not self._put_back
+
+    def unread(self, data: bytes) -> None:
+        self._put_back = data
+
+    def expect_end(self) -> None:
+        self._chat.expect_end()
+
+    def interrupt(self, reason: StreamCut) -> None:
+        self._chat.interrupt(reason)
+
+    def _let_go(self) -> None:
+        self._chat.close()

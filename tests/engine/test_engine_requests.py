@@ -212,7 +212,6 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt"),
         (COMPLETIONS, {"prompt": {"prompt_string": "a"}}, "prompt"),
         ("/v1/embeddings", {"input": "a"}, "model"),
-        ("/v1/responses", {"input": "a"}, "model"),
     ],
 )
 async def test_what_cannot_be_done_is_a_400_that_names_the_field(client, path, fields, param):

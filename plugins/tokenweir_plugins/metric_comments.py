@@ -2,7 +2,16 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenweir import Event, Exchange, Reply, Stats, TokenMetrics, carries_output, hookimpl
+from tokenweir import (
+    Event,
+    Exchange,
+    Reply,
+    Stats,
+    TokenBypass,
+    TokenMetrics,
+    carries_output,
+    hookimpl,
+)
 
 _ANNOTATION = "llm_metrics"
 
@@ -33,8 +42,12 @@ class MetricComments:
 
     @hookimpl
     def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
-        wanted = exchange.generates and self._is_wanted(exchange)
-        return _with_comments(exchange.stats, events) if wanted else events
+        if not (exchange.generates and self._is_wanted(exchange)):
+            return events
+        counts = _Counts(exchange.stats)
+        bypass = TokenBypass(events, comment=counts.report)
+        bypass.is_open = True
+        return bypass.around(_with_comments(counts, events))
 
     def _is_wanted(self, exchange: Exchange) -> bool:
         # Looked for in every hook: an earlier plugin may have answered before our on_request.
@@ -50,23 +63,35 @@ class MetricComments:
         return self.when == "always" or _ANNOTATION in exchange.state
 
 
-async def _with_comments(stats: Stats, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
-    reported = 0
+@dataclass(slots=True)
+class _Counts:
+    stats: Stats
+    reported: int = 0
+
+    def report(self) -> str | None:
+        """The comment on the tokens since the last, if there are any."""
+        stats, before = self.stats, self.reported
+        if (total := stats.output_tokens) <= before:
+            return None
+        self.reported = total
+        return TokenMetrics(stats.input_tokens, total, total - before, stats.estimated).to_comment()
+
+
+async def _with_comments(counts: _Counts, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+    stats = counts.stats
     async for event in events:
         # Read before the yield, since later plugins may edit the event.
-        total = stats.output_tokens
-        has_tokens = total > reported and (
+        has_tokens = stats.output_tokens > counts.reported and (
             event.continues is not None or carries_output(event.json)
         )
+        comment = counts.report() if has_tokens else None
         yield event
-        if has_tokens:
-            metrics = TokenMetrics(stats.input_tokens, total, total - reported, stats.estimated)
-            reported = total
-            yield Event(comments=[metrics.to_comment()])
+        if comment:
+            yield Event(comments=[comment])
     last = TokenMetrics(
         stats.input_tokens,
         stats.output_tokens,
-        max(0, stats.output_tokens - reported),
+        max(0, stats.output_tokens - counts.reported),
         stats.estimated,
         ttft_ms=_milliseconds(stats.ttft),
         itl_ms=_milliseconds(stats.itl),

@@ -8,6 +8,7 @@ from tokenweir import (
     Exchange,
     Reject,
     Reply,
+    TokenBypass,
     carries_output,
     choices_of,
     hookimpl,
@@ -37,9 +38,14 @@ class TrimEmpty:
 
     @hookimpl
     def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
-        return self._trim(exchange, events) if exchange.endpoint in _ENDPOINTS else events
+        if exchange.endpoint not in _ENDPOINTS:
+            return events
+        bypass = TokenBypass(events)
+        return bypass.around(self._trim(exchange, events, bypass))
 
-    async def _trim(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+    async def _trim(
+        self, exchange: Exchange, events: AsyncIterator[Event], bypass: TokenBypass
+    ) -> AsyncIterator[Event]:
         trimmer = _Trimmer(self.interior)
         is_blank_so_far = True
         # A client that stops reading at the finish reason would miss an error sent after it.
@@ -56,6 +62,7 @@ class TrimEmpty:
                 elif self.on_empty == "error" and event.json and len(endings) < _MAX_HELD:
                     endings += kept
                     continue
+            bypass.is_open = not (is_blank_so_far or trimmer.held or trimmer.openers)
             for each in kept:
                 yield each
         if is_blank_so_far:
@@ -77,7 +84,7 @@ class _Trimmer:
         #: The choices of which the client has had a chunk.
         self._introduced: set[int] = set()
         #: For each choice not yet introduced, a blank chunk (that with the role) and its role.
-        self._openers: dict[int, tuple[Event, Any]] = {}
+        self.openers: dict[int, tuple[Event, Any]] = {}
         #: Blank chunks that are interior if more output follows, and trailing if none does.
         self.held: dict[int, list[Event]] = {}
 
@@ -105,17 +112,17 @@ class _Trimmer:
 
     def unsent_openers(self) -> list[Event]:
         """A choice that was blank throughout, with no finish reason, still has to appear."""
-        return list(dict.fromkeys(event for event, _ in self._openers.values()))
+        return list(dict.fromkeys(event for event, _ in self.openers.values()))
 
     def _hold(self, event: Event) -> None:
         flowing = []
         for choice in choices_of(event.json) or [{}]:
             index = _index_of(choice)
-            _, role = self._openers.get(index, (None, None))
+            _, role = self.openers.get(index, (None, None))
             if index in self.flowing:
                 flowing.append(index)
             elif choice and index not in self._introduced and not role:
-                self._openers[index] = (event, _delta_of(choice).get("role"))
+                self.openers[index] = (event, _delta_of(choice).get("role"))
         # A chunk that also opens another choice stays out, or that choice's role would come twice.
         if flowing and not self._interior and len(flowing) >= len(event.json["choices"]):
             held = self.held.setdefault(flowing[0], [])
@@ -125,13 +132,13 @@ class _Trimmer:
     def _needed_openers(self, index: int, choice: dict[str, Any], chunk: Any) -> list[Event]:
         """openai-python's stream helper fails unless choices first appear in order."""
         present = [_index_of(choice) for choice in choices_of(chunk)]
-        earlier = [n for n in self._openers if n < index and n not in present]
+        earlier = [n for n in self.openers if n < index and n not in present]
         # It also counts twice the logprobs of a choice's first chunk.
-        if choice.get("logprobs") and "delta" in choice and index in self._openers:
+        if choice.get("logprobs") and "delta" in choice and index in self.openers:
             earlier.append(index)
         openers = []
         for number in sorted(earlier):
-            opener, _ = self._openers.pop(number)
+            opener, _ = self.openers.pop(number)
             self._introduced.add(number)
             own = [each for each in choices_of(opener.json) if _index_of(each) == number]
             openers.append(Event(json={**opener.json, "choices": own}))
@@ -139,7 +146,7 @@ class _Trimmer:
 
     def _introduce(self, choice: dict[str, Any], index: int) -> None:
         self._introduced.add(index)
-        _, role = self._openers.pop(index, (None, None))
+        _, role = self.openers.pop(index, (None, None))
         delta = _delta_of(choice)
         if role and not delta.get("role"):
             delta.pop("role", None)

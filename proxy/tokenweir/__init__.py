@@ -18,6 +18,7 @@ __all__ = [
     "StreamCut",
     "Text",
     "TextPlugin",
+    "TokenBypass",
     "TokenMetrics",
     "carries_output",
     "choices_of",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from tokenweir.apis.texts import Text
     from tokenweir.core.exchange import Backend, Exchange, Stats
     from tokenweir.core.reply import Reply
+    from tokenweir.core.token_bypass import TokenBypass
     from tokenweir.net.event import Event
     from tokenweir.plugin_host.hookspecs import hookimpl
     from tokenweir.telemetry.metric_comment import TokenMetrics
@@ -57,6 +59,7 @@ else:
         "tokenweir.plugin_host.hookspecs": ["hookimpl"],
         "tokenweir.telemetry.metrics": ["counter", "gauge", "histogram"],
         "tokenweir.core.reply": ["Reply"],
+        "tokenweir.core.token_bypass": ["TokenBypass"],
         "tokenweir.text.fields": ["request_texts"],
         "tokenweir.text.rewrite": ["Rewrite", "TextPlugin"],
         "tokenweir.telemetry.metric_comment": ["TokenMetrics"],

@@ -81,8 +81,6 @@ class ExtraUsage:
 
     def hide(self, event: Event) -> bool:
         """Take the extra counts out of an event, and say whether anything is left to send."""
-        if event._continues is not None and (not self.hide_running or self._cut_out(event)):
-            return True
         chunk = event._peek()
         choices = choices_of(chunk)
         finishes = [choice.get("index") for choice in choices if choice.get("finish_reason")]
@@ -132,24 +130,24 @@ class ExtraUsage:
     def _leaves_null(self, data: bytes) -> bool:
         return self.null_beside is not None and self.null_beside in data
 
-    def _cut_out(self, event: Event) -> bool:
-        """Without parsing, if the member is absent or comes last, as it does from most servers."""
-        data, name = event._bytes or b"", b'"%b":' % self.member.encode()
+    def hide_in_token(self, data: bytes) -> bytes | None:
+        """Without parsing, if the member is absent or comes last. None leaves it to `hide`."""
+        if not self.hide_running:
+            return data
+        name = b'"%b":' % self.member.encode()
         before, found, value = data.rpartition(name)
         if not found:
-            return b'"%b"' % self.member.encode() not in data
+            return None if name[:-1] in data else data
         try:
             # It parses only if nothing but the chunk's closing brace follows it.
             _check_json(value[:-1])
         except ValueError:
-            return False
+            return None
         if not (before.endswith(b",") and value.endswith(b"}")):
-            return False
+            return None
         if self._leaves_null(before) or (self.keeps_nulls and value.lstrip() == b"null}"):
-            event._bytes = before + name + b"null}"
-        else:
-            event._bytes = before[:-1] + b"}"
-        return True
+            return before + name + b"null}"
+        return before[:-1] + b"}"
 
 
 def ask_for_usage(

@@ -118,18 +118,12 @@ class Event(Payload):
         return f"Event({', '.join(f'{k}={v!r}' for k, v in fields.items() if v)})"
 
     @classmethod
-    def _from_data_lines(cls, each_data: list[bytes]) -> list[Self]:
-        """The usual frames, each a single `data: ` line, without the cost of the general case."""
-        events = []
-        for data in each_data:
-            if LF in data:
-                frames = (b"data: " + data).split(b"\n\n")
-                events += [cls._from_frame(lines + b"\n\n") for lines in frames]
-                continue
-            events.append(self := _new(cls))
-            self._bytes, self._continues = data, None
-            self._is_one_line, self._lent = True, False
-        return events
+    def _from_line(cls, data: bytes, continues: int | None = None) -> Self:
+        """The usual frame, a lone `data: ` line, without the cost of the general case."""
+        self = _new(cls)
+        self._bytes, self._continues = data, continues
+        self._is_one_line, self._lent = True, False
+        return self
 
     @classmethod
     def _from_frame(cls, frame: bytes) -> Self:
@@ -172,7 +166,7 @@ class Event(Payload):
                 return self._frame
         frame = b"\n".join([*self._other_lines, b""]) if self._other_lines else b""
         for comment in self._comments or ():
-            frame += _field(b": ", comment.encode("utf-8", "backslashreplace"))
+            frame += comment_lines(comment)
         if self._event is not None:
             frame += _field(b"event: ", _LINE_END.sub(b" ", self._event.encode()))
         if self._id is not None:
@@ -184,6 +178,10 @@ class Event(Payload):
         # Once a stream has carried `id:`, openai-python takes a frame without data for an event
         # and fails on it. Left open, the comment becomes part of the next frame.
         return frame if after_id and self.event is None else frame + b"\n"
+
+
+def comment_lines(text: str) -> bytes:
+    return _field(b": ", text.encode("utf-8", "backslashreplace"))
 
 
 def _field(prefix: bytes, value: bytes) -> bytes:

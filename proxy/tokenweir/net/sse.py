@@ -1,8 +1,9 @@
 """Cut the bytes of a stream into events, in linear time wherever the reads happen to end."""
 
 import re
+from collections.abc import Sequence
 
-from tokenweir.net.event import CR, Event
+from tokenweir.net.event import CR, LF, Event
 from tokenweir.util.errors import StreamCut
 
 # Atomic, so that one CRLF is never taken for two line ends.
@@ -21,6 +22,11 @@ class Framer:
 
     def feed(self, data: bytes) -> list[Event]:
         """The events that `data` completes."""
+        frames = self.split(data)
+        return [Event._from_line(each) if isinstance(each, bytes) else each for each in frames]
+
+    def split(self, data: bytes) -> Sequence[Event | bytes]:
+        """As `feed`, but a frame that is a lone `data: ` line is just the bytes after that."""
         partial = self._partial
         if partial:
             ends_a_frame = _has_blank_line(bytes(partial[-2:]) + data)
@@ -31,16 +37,19 @@ class Framer:
                 return []
             data = bytes(partial)
             partial.clear()
+        events: Sequence[Event | bytes]
         if CR in data:
             *pieces, rest = _BLANK_LINE.split(data)
             frames = zip(pieces[::2], pieces[1::2], strict=True)
-            events = [Event._from_frame(lines + end) for lines, end in frames]
+            events = [Event._from_frame(frame + end) for frame, end in frames]
         elif data.startswith(b"data: "):
             whole, blank_line, rest = data.rpartition(b"\n\n")
-            events = Event._from_data_lines(whole[6:].split(b"\n\ndata: ")) if blank_line else []
+            events = lines = whole[6:].split(b"\n\ndata: ") if blank_line else []
+            if LF in b"".join(lines):
+                events = [frame for each in lines for frame in _frames_in(each)]
         else:
             *pieces, rest = data.split(b"\n\n")
-            events = [Event._from_frame(lines + b"\n\n") for lines in pieces]
+            events = [Event._from_frame(frame + b"\n\n") for frame in pieces]
         partial += rest
         return events
 
@@ -55,6 +64,12 @@ class Framer:
         if event._bytes is None or is_done(event):
             return [event]
         raise StreamCut("The backend's stream ended in the middle of an event.")
+
+
+def _frames_in(after_data: bytes) -> Sequence[Event | bytes]:
+    if LF not in after_data:
+        return [after_data]
+    return [Event._from_frame(each + b"\n\n") for each in (b"data: " + after_data).split(b"\n\n")]
 
 
 def _has_blank_line(data: bytes) -> bool:

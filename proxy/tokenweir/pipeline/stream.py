@@ -14,6 +14,7 @@ from tokenweir.net.body_budget import UNCOUNTED
 from tokenweir.net.event import Event
 from tokenweir.pipeline.failover import Failover, ServerError
 from tokenweir.pipeline.response import Responder
+from tokenweir.pipeline.stream_reader import StreamReader
 from tokenweir.pipeline.stream_writer import StreamWriter, TranslatingWriter
 from tokenweir.pipeline.token_meter import TokenMeter
 from tokenweir.plugin_host.chain import Chain, pass_on_cancellation
@@ -52,7 +53,8 @@ class Stream:
             writer: StreamWriter = TranslatingWriter(request, keepalive, self._api, translation)
         else:
             writer = StreamWriter(request, keepalive, self._api)
-        source, stages = self._events(writer), StreamStages(chain)
+        stages = StreamStages(chain)
+        source = self._events(writer, stages)
         try:
             events = await stages.connect(self._exchange, source)
             status, sent = self._upstream.status, self._upstream.headers
@@ -103,22 +105,21 @@ class Stream:
             self._client_gone = True
             raise
 
-    async def _events(self, writer: StreamWriter) -> AsyncGenerator[Event, None]:
+    async def _events(
+        self, writer: StreamWriter, stages: StreamStages
+    ) -> AsyncGenerator[Event, None]:
         meter, failover = self._meter, self._failover
         while True:
             upstream, framer = self._upstream, sse.Framer(self._config.max_body)
             extra_usage, is_opening = failover.forwarder.extra_usage if failover else None, True
+            reader = StreamReader(upstream, framer, extra_usage, meter, stages, writer)
             try:
                 while True:
-                    data = await upstream.read()
-                    now = time.monotonic()
-                    if extra_usage is not None and extra_usage.must_look_ahead(data):
-                        data = await extra_usage.look_ahead(data, upstream)
-                    events = framer.feed(data) if data else framer.finish()
-                    if not events and framer.held > UNCOUNTED:
+                    events, goes_on = await reader.read()
+                    if framer.held > UNCOUNTED:
                         await self._hold_event(framer.held)
                     for event in events:
-                        if not meter.see_token(event, now):
+                        if event._continues is None:
                             if sse.is_keepalive(event):
                                 writer.put(event)
                                 continue
@@ -129,14 +130,15 @@ class Stream:
                                 return
                             if is_opening and (is_opening := self._is_unseen(writer)):
                                 self._leave_if_failing(event)
-                            meter.see_event(event, now)
+                            meter.see_event(event, reader.read_at)
                             if self._on_event is not None:
                                 await self._on_event(event)
-                        if extra_usage is None or extra_usage.hide(event):
-                            yield event
-                    if not data:
+                            if extra_usage is not None and not extra_usage.hide(event):
+                                continue
+                        yield event
+                    if not goes_on:
                         break
-                    if not upstream.at_end and writer.note_read(now):
+                    if not upstream.at_end and writer.note_read(reader.read_at):
                         await self._flush(writer)
                 self._terminator = b""
                 if meter.is_complete(upstream.end_is_marked):

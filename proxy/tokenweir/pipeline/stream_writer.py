@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from tokenweir.apis.base import Api
-from tokenweir.net.event import Event
+from tokenweir.net.event import Event, comment_lines
 from tokenweir.pipeline.translation import Translation
 from tokenweir.util.errors import Reject
 
@@ -79,6 +79,19 @@ class StreamWriter:
         self._size += len(frame)
         return self._size > _FULL
 
+    def put_token(self, data: bytes) -> None:
+        self._pieces += (b"data: ", data, b"\n\n")
+
+    def put_comment(self, text: str) -> None:
+        self._pieces += (comment_lines(text), b"" if self._after_id else b"\n")
+
+    def write_tokens(self, now: float) -> bool:
+        """Whether there was something to write, and the client is keeping up."""
+        if not self._pieces or self._timer is None:
+            return False
+        self._last_with_data = data = self.take()
+        return self._send(data, now)
+
     @types.coroutine
     def writing_at_each_pause(self, work: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
         """Await `work`. Whenever it waits, for a backend or in a plugin, what is queued leaves."""
@@ -120,17 +133,21 @@ class StreamWriter:
         return data
 
     def _write(self) -> None:
-        transport = self._protocol.transport
-        if self._timer is None or not (data := self.take()):
-            return
-        self._written_at = time.monotonic()
-        if b"data:" in data:
-            self._last_with_data = data
+        if self._timer is not None and (data := self.take()):
+            if b"data:" in data:
+                self._last_with_data = data
+            self._send(data, time.monotonic())
+
+    def _send(self, data: bytes, now: float) -> bool:
+        self._written_at = now
         # A hang-up also cancels the handler, which deals with it.
-        if transport is not None and not transport.is_closing():
-            transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
-            if self._protocol.writing_paused:
-                self._size = _FULL  # So that a plugin with events of its own is held up too.
+        if (transport := self._protocol.transport) is None or transport.is_closing():
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+        if self._protocol.writing_paused:
+            self._size = _FULL  # So that a plugin with events of its own is held up too.
+            return False
+        return True
 
     def _queue_keepalive(self) -> None:
         self._pieces.append(b":\n" if self._after_id else b":\n\n")
@@ -175,6 +192,9 @@ class TranslatingWriter(StreamWriter):
             self._pieces.append(frames)
             self._size += len(frames)
         return self._size > _FULL
+
+    def put_token(self, data: bytes) -> None:
+        self.put(Event._from_line(data))
 
     async def finish(self, error: Reject | None, terminator: bytes) -> bytes:
         self.close()

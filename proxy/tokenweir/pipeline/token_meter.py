@@ -82,26 +82,30 @@ class TokenMeter:
             stats.estimated = True
         stats.output_tokens = tokens or 0
 
-    def see_token(self, event: Event, now: float) -> bool:
-        """Count it if it just goes on with a choice's text. Any other is for `see_event`."""
+    def see_token(self, data: bytes, now: float) -> int | None:
+        """Count a chunk that just goes on with a choice's text, and give that choice's index.
+
+        Any other is for `see_event`.
+        """
         progress = self._progress
-        if not (event._is_one_line and progress.flowing):
-            return False
+        if not progress.flowing:
+            return None
         try:
-            chunk = glance(event._bytes)  # type: ignore[arg-type]
+            chunk = glance(data)
         except ValueError:
-            return False
+            return None
         (choice,) = chunk.choices
         delta = choice.delta
         text = delta.content or delta.reasoning_content or delta.reasoning or choice.text
-        if not text or choice.finish_reason or chunk.error or choice.index not in progress.flowing:
-            return False
-        progress.last_choice = event._continues = choice.index
+        index = choice.index
+        if not text or choice.finish_reason or chunk.error or index not in progress.flowing:
+            return None
+        progress.last_choice = index
         stats = self._stats
         stats.estimated = True
         stats.output_tokens = total = stats.output_tokens + 1
         if chunk.usage and stats.input_tokens and (tokens := usage.running_output(chunk.usage)):
-            progress.tokens_by_choice[choice.index] = tokens
+            progress.tokens_by_choice[index] = tokens
             stats.output_tokens, stats.estimated = sum(progress.tokens_by_choice.values()), False
         elif chunk.usage or chunk.timings:
             timings = {"timings": chunk.timings} if chunk.timings else {}
@@ -115,9 +119,9 @@ class TokenMeter:
             gaps.counts[0] += 1
             self._timed_tokens = total
             stats.itl = gaps.total / (total - self._first_chunk_tokens or 1)
-            return True
+            return index
         self._time_output(now)
-        return True
+        return index
 
     def see_event(self, event: Event, now: float) -> None:
         json, output, counts = event._peek(), 0, None

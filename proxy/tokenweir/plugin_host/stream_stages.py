@@ -3,18 +3,21 @@
 import asyncio
 import inspect
 import logging
+import operator
 import traceback
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from types import FrameType
 from typing import Any
 
 from tokenweir.core.exchange import Exchange
+from tokenweir.core.token_bypass import TokenBypass
 from tokenweir.net.event import Event
 from tokenweir.plugin_host.chain import Chain, blame, pass_on_cancellation, timed_out
 from tokenweir.util.errors import Reject
 
 log = logging.getLogger("tokenweir")
 _LOOKS_A_TIMEOUT = 4
+_is_open = operator.attrgetter("is_open")
 
 
 class StreamStages:
@@ -22,6 +25,11 @@ class StreamStages:
         self._chain = chain
         self._generators: list[tuple[str, AsyncGenerator[Event, None]]] = []
         self._frames: dict[FrameType, str] = {}
+        self._bypasses: list[TokenBypass] = []
+        #: Whether every stage has a bypass, open or not.
+        self.may_be_bypassed = True
+        #: What to call after a token that has gone by.
+        self.comments: list[Callable[[], str | None]] = []
 
     async def connect(
         self, exchange: Exchange, events: AsyncIterator[Event]
@@ -38,11 +46,20 @@ class StreamStages:
             except BaseException as error:
                 pass_on_cancellation(error)
                 raise blame(plugin, "on_stream", error) from None
+            if isinstance(result, TokenBypass) and result._events is events:
+                self._bypasses.append(result)
+                self.comments += [result._comment] if result._comment else []
+                result = result._stage
+            else:
+                self.may_be_bypassed = False
             generator: Any = result if inspect.isasyncgen(result) else _generator_of(result)
             events = generator
             self._generators.append((plugin, generator))
             self._frames[generator.ag_frame] = plugin
         return events
+
+    def are_bypassed(self) -> bool:
+        return self.may_be_bypassed and all(map(_is_open, self._bypasses))
 
     @property
     def may_hang(self) -> bool:

@@ -39,12 +39,14 @@ class Connection(asyncio.Protocol):
             lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
         )
         self._fields: list[tuple[str, str]] = []
+        #: While someone waits, it is shown what arrives, and says whether they may sleep on.
+        self.on_arrival: Callable[[], bool] | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._is_paused = self._is_asked = self._is_ending = self._is_last = self._may_keep = False
         self._keep_for = KEEP_IDLE_CONNECTIONS
         #: Bytes that have arrived since the last were taken.
         self._unread = 0
-        self._deadline = Deadline(self.loop, self._expire)
+        self.deadline = Deadline(self.loop, self._expire)
         #: Of the present answer. The status is 0 until its head has come.
         self.status = 0
         self.head = Headers()
@@ -61,7 +63,7 @@ class Connection(asyncio.Protocol):
         """For more of the answer or the loss of the connection. None keeps the last deadline."""
         self._waiter = waiter = self.loop.create_future()
         if seconds is not None:
-            self._deadline.set(seconds)
+            self.deadline.set(seconds)
         return waiter
 
     def take(self) -> bytes:
@@ -75,17 +77,17 @@ class Connection(asyncio.Protocol):
 
     def release(self, end_is_near: bool) -> None:
         """Keep the connection if it is clean, or soon will be."""
-        self._waiter = None
+        self._waiter = self.on_arrival = None
         if self.is_lost:
             return
         if self.is_complete and self._may_keep and not self._transport.get_write_buffer_size():
             self._is_asked = self._is_ending = False
             self.take()
-            self._deadline.set(self._keep_for)
+            self.deadline.set(self._keep_for)
             self._on_free(self)
         elif end_is_near and not self.is_complete:
             self._is_ending = True
-            self._deadline.set(WAIT_FOR_END)
+            self.deadline.set(WAIT_FOR_END)
         else:
             self.abort()
 
@@ -102,7 +104,7 @@ class Connection(asyncio.Protocol):
     def _lose(self) -> None:
         if not self.is_lost:
             self.is_lost = True
-            self._deadline.close()
+            self.deadline.close()
             self._on_lost(self)
             self._wake()
 
@@ -131,7 +133,10 @@ class Connection(asyncio.Protocol):
                 self._transport.pause_reading()
         if self._is_ending and self.is_complete:
             return self.release(end_is_near=False)
-        return self._wake()
+        waiter, on_arrival = self._waiter, self.on_arrival
+        if on_arrival is None or waiter is None or waiter.done() or not on_arrival():
+            self._wake()
+        return None
 
     def eof_received(self) -> None:
         if self.status and not (
@@ -191,6 +196,39 @@ class HttptoolsResponse(UpstreamResponse):
         if connection.timed_out:
             raise fell_silent(self._idle)
         raise self._interruption or StreamCut(BROKE_OFF)
+
+    async def read_past(self, uses_up: Callable[[bytes], bool]) -> bytes:
+        connection, idle = self._connection, self._idle
+        kept: list[bytes | Exception] = []
+
+        def on_arrival() -> bool:
+            if connection.is_complete or not connection.pieces:
+                return False
+            try:
+                if uses_up(data := connection.take()):
+                    connection.deadline.set(idle)
+                    return True
+                kept.append(data)
+            except Exception as error:
+                kept.append(error)
+            return False
+
+        while not (connection.is_complete or connection.is_lost or self._is_closed):
+            if connection.pieces:
+                if not uses_up(data := connection.take()):
+                    return data
+                continue
+            connection.on_arrival = on_arrival
+            try:
+                await connection.wait(idle)
+            finally:
+                if not self._is_closed:
+                    connection.on_arrival = None
+            if kept:
+                if isinstance(result := kept.pop(), Exception):
+                    raise result
+                return result
+        return await self.read()
 
     @property
     def at_end(self) -> bool:

@@ -37,6 +37,12 @@ class UpstreamResponse(abc.ABC):
     async def read(self) -> bytes:
         """The bytes that have arrived; b"" at the end. Raises StreamCut if the body breaks off."""
 
+    async def read_past(self, uses_up: Callable[[bytes], bool]) -> bytes:
+        """Show each read to `uses_up`, and return the first that it does not use up."""
+        while (data := await self.read()) and uses_up(data):
+            pass
+        return data
+
     @property
     @abc.abstractmethod
     def at_end(self) -> bool:

@@ -1,0 +1,143 @@
+"""Plain tokens that go to the client without meeting the plugins."""
+
+import asyncio
+import itertools
+import random
+
+import pytest
+from aiohttp import web
+
+from harness import DONE, FINISH, ROLE, chunk, eventually, text
+
+pytestmark = pytest.mark.usefixtures("each_client")
+
+NOTES_EVENTS = """
+    from tokenweir import TokenBypass
+
+    @hookimpl
+    def on_stream(events):
+        async def stage():
+            async for event in events:
+                seen.append(event.json["choices"][0]["delta"].get("content"))
+                bypass.is_open = seen[-1] != "close"
+                yield event
+
+        bypass = TokenBypass(events)
+        return bypass.around(stage())
+"""
+WANTS_ALL = """
+    @hookimpl
+    async def on_stream(events):
+        async for event in events:
+            yield event
+"""
+COMMENTS = {"metric_comments": {"when": "always"}}
+
+
+def apart(*frames):
+    return [step for each in frames for step in (each, 0.001)]
+
+
+async def test_an_open_bypass_spares_a_hook_the_tokens_and_a_closed_one_does_not(
+    proxy, upstream, plugin
+):
+    notes, closing = plugin(NOTES_EVENTS), b": x\n" + text("close")
+    frames = [text("a"), text("b"), closing, text("c"), text("d"), FINISH, DONE]
+    upstream.streams(*apart(*frames))
+    assert (await (await proxy(["defaults", str(notes)])).stream()).body == b"".join(frames)
+    assert notes.seen == ["a", "close", "c", None]
+
+
+async def test_one_hook_that_wants_tokens_keeps_them_in_the_chain(proxy, upstream, plugin):
+    notes = plugin(NOTES_EVENTS)
+    upstream.streams(text("a"), text("b"), text("c"), FINISH, DONE)
+    await (await proxy([str(plugin(WANTS_ALL)), str(notes)])).stream()
+    assert notes.seen == ["a", "b", "c", None]
+
+
+@pytest.mark.parametrize("call", ["edit(trim(exchange, events))", "trim(exchange, edit(events))"])
+async def test_a_hook_built_on_one_with_a_bypass_gets_every_token(proxy, upstream, plugin, call):
+    shouts = plugin(f"""
+        from tokenweir_plugins.trim_empty import TrimEmpty
+
+        def trim(exchange, events):
+            return TrimEmpty().on_stream(exchange, events)
+
+        async def edit(events):
+            async for event in events:
+                event.data = event.data.replace("secret", "x")
+                yield event
+
+        @hookimpl
+        def on_stream(exchange, events):
+            return {call}
+    """)
+    upstream.streams(*[text("secret")] * 3, FINISH, DONE)
+    assert (await (await proxy([str(shouts)])).stream()).text == "xxx"
+
+
+async def test_the_client_gets_the_same_with_and_without_the_bypass(proxy, upstream, plugin):
+    upstream.lists("m", owner="vllm")
+    quick = await proxy(["trim_empty", COMMENTS])
+    slow = await proxy(["trim_empty", COMMENTS, str(plugin(WANTS_ALL))])
+    chance = random.Random(1)
+
+    def some_frame(count):
+        usage = {"usage": {"prompt_tokens": 3, "completion_tokens": count}}
+        delta = chance.choice([{"content": "a"}] * 4 + [{"content": ""}, {"reasoning": "r"}, {}])
+        more = chance.choice([{}, usage, usage | {"last": 1}])
+        event = chunk(delta, index=chance.randrange(2), **more)
+        return chance.choice([event] * 8 + [b":\n\n", b"id: 1\n" + event])
+
+    for _ in range(15):
+        ending = FINISH + chunk({}, "stop", index=1) + DONE
+        stream = ROLE + b"".join(map(some_frame, range(1, 30))) + ending
+        cuts = [0, *sorted(chance.sample(range(len(stream)), 6)), len(stream)]
+        upstream.streams(*apart(*(stream[a:b] for a, b in itertools.pairwise(cuts))))
+        # The last comment has times in it.
+        one, other = [(await each.stream()).body.split(b',"ttft_ms"')[0] for each in (quick, slow)]
+        assert one == other
+
+
+async def test_a_comment_that_fails_ends_the_stream_in_an_error(proxy, upstream, plugin):
+    fails = plugin("""
+        from tokenweir import TokenBypass
+
+        @hookimpl
+        def on_stream(events):
+            bypass = TokenBypass(events, comment=lambda: 1 / 0)
+            bypass.is_open = True
+            return bypass.around(events)
+    """)
+    upstream.streams(*apart(text("a"), text("b"), text("c"), FINISH, DONE))
+    result = await (await proxy([str(fails)])).stream()
+    assert result.events[-1]["error"]["code"] == "plugin_error"
+
+
+async def test_tokens_that_go_by_put_off_the_idle_timeout_and_silence_does_not(proxy, upstream):
+    client = await proxy(timeouts={"idle": 0.4})
+    upstream.streams(*[text("a"), 0.05] * 12, asyncio.Event())
+    result = await client.stream()
+    assert result.body.count(text("a")) == 12
+    assert "timeouts.idle" in result.events[-1]["error"]["message"]
+
+
+async def test_a_client_that_does_not_read_holds_the_backend_up(proxy, upstream):
+    written, token = [], text("a" * 20_000)
+
+    async def handler(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        while len(written) < 5000:
+            await response.write(token)
+            written.append(1)
+            await asyncio.sleep(0)
+        await response.write(FINISH + DONE)
+        return response
+
+    upstream.handler = handler
+    async with (await proxy()).open_stream() as response:
+        counts = []
+        await eventually(lambda: counts.append(len(written)) or counts[-5:] == [counts[-1]] * 5)
+        assert len(written) < 2500
+        assert (await response.read()).count(token) == 5000

@@ -30,10 +30,11 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-PEERS := llama-server python-server nginx vllm-router sglang-router litellm
+PEERS := llama-server python-server nginx vllm-router sglang-router litellm claude-code-router
 bench: .venv/dev.installed $(PEERS:%=.tools/%.installed)
 	$(BIN)/python bench/proxy.py
 	$(BIN)/python bench/features.py
+	$(BIN)/python bench/translation.py
 	$(BIN)/python bench/large_requests.py
 	$(BIN)/python bench/scheduler.py
 	$(BIN)/python bench/engine.py
@@ -112,6 +113,12 @@ browser:
 
 .tools/litellm.installed:
 	$(call environment,litellm,'litellm[proxy]==1.108.*')
+	@touch $@
+
+.tools/claude-code-router.installed:
+	@mkdir -p .tools/claude-code-router
+	npm install --silent --no-package-lock --prefix .tools/claude-code-router \
+		@musistudio/claude-code-router@2.0.0
 	@touch $@
 
 # Only what the frontend imports: the full list has packages that need NVIDIA's own index.

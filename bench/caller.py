@@ -22,6 +22,8 @@ class Case:
     units: int = 1
     path: str = "/v1/chat/completions"
     headers: dict = field(default_factory=dict)
+    #: What a reply has once for each token.
+    mark: bytes = b"word"
 
     def request(self):
         body = encode(self.body)
@@ -49,11 +51,11 @@ class Caller(asyncio.Protocol):
         self.sent_at = time.monotonic_ns()
         self.transport.write(request)
 
-    async def call(self, request, units):
+    async def call(self, request, units, mark=b"word"):
         self.send(request)
         await self.done
         reply = b"".join(piece for _, piece in self.pieces)
-        if self.parser.get_status_code() != 200 or reply.count(b"word") != units:
+        if self.parser.get_status_code() != 200 or reply.count(mark) != units:
             raise RuntimeError(f"a wrong reply: {self.parser.get_status_code()} {reply[:300]}")
 
     def data_received(self, data):

@@ -62,6 +62,8 @@ class Contest(contextlib.ExitStack):
         url, program = self.upstream.url, (*self.pinned, TOOLS / name / "bin" / name)
         if name == "tokenweir":
             return self.tokenweir()
+        if name == "claude-code-router":
+            return self._claude_code_router()
         if name == "nginx":
             places = {"folder": self.folder, "upstream": url[7:], "port": (port := free_port())}
             (config := self.folder / "nginx.conf").write_text(
@@ -70,6 +72,7 @@ class Contest(contextlib.ExitStack):
             return started(*program, "-e", "stderr", "-c", config, port=port)
         if name == "litellm":
             settings = {"model": "hosted_vllm/mock", "api_base": f"{url}/v1", "api_key": "none"}
+            settings["use_chat_completions_api"] = True  # For Responses, which the mock lacks.
             config = {"model_list": [{"model_name": "mock", "litellm_params": settings}]}
             config["general_settings"] = {"master_key": "sk-bench"}
             (path := self.folder / "litellm.yaml").write_text(json.dumps(config))
@@ -83,6 +86,18 @@ class Contest(contextlib.ExitStack):
                 *program, "launch", *options, "--log-level", "warn", ready_path="/readiness"
             )
         return started(*program, *options, "--log-level", "warning")
+
+    def _claude_code_router(self):
+        """It reads its config from the home folder, and by default logs every chunk there."""
+        provider = {"name": "up", "api_base_url": f"{self.upstream.url}/v1/chat/completions"}
+        provider |= {"api_key": "none", "models": ["mock"]}
+        config = {"HOST": "127.0.0.1", "PORT": (port := free_port()), "LOG": False}
+        config |= {"Providers": [provider], "Router": {"default": "up,mock"}}
+        (home := self.folder / ".claude-code-router").mkdir()
+        (home / "config.json").write_text(json.dumps(config))
+        environment = {"PATH": os.environ["PATH"], "HOME": self.folder, "NODE_ENV": "production"}
+        program = TOOLS / "claude-code-router" / "node_modules" / ".bin" / "ccr"
+        return started(*self.pinned, program, "start", port=port, env=environment)
 
 
 def threads_of(pid):
@@ -112,7 +127,7 @@ async def cpu_for_a_unit(server, case, seconds, tls=None):
         nonlocal calls
         await asyncio.sleep(0.02 * number / len(callers))  # Out of step, as real streams are.
         while True:
-            await caller.call(request, case.units)
+            await caller.call(request, case.units, case.mark)
             calls += 1
             if time.monotonic() > until:
                 return caller.transport.close()

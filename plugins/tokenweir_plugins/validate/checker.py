@@ -45,7 +45,7 @@ class SchemaCheck:
 
         kind = validators.validator_for(self._schema)
         # A part of a schema that has references, or another draft's meaning, cannot stand alone.
-        if not any(keyword in repr(self._schema) for keyword in ("$ref", "$dynamicRef", "$schema")):
+        if not _has_key(self._schema, {"$ref", "$dynamicRef", "$schema"}):
             keywords = {
                 name: functools.partial(self._check_members, kind.VALIDATORS[name], container)
                 for name, container in (("items", list), ("additionalProperties", dict))
@@ -70,6 +70,13 @@ class SchemaCheck:
                 for key, member in members.items():
                     if not accepts([member]):
                         yield from judge.descend(member, rule, path=key)
+
+
+def _has_key(value: Any, keys: set[str]) -> bool:
+    """At any depth."""
+    if isinstance(value, dict):
+        return bool(keys & value.keys()) or _has_key(list(value.values()), keys)
+    return isinstance(value, list) and any(_has_key(each, keys) for each in value)
 
 
 def _never_fetch(uri: str) -> NoReturn:

@@ -11,7 +11,7 @@ from tokenweir.apis.endpoints import APIS, classify
 from tokenweir.apis.prompts import choices_in
 from tokenweir.apis.shapes import carries_output
 from tokenweir.backends.client.http_client import HttpClient
-from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
+from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse, fell_silent
 from tokenweir.backends.replica import Replica
 from tokenweir.config.mock import MockOptions
 from tokenweir.config.model import Config
@@ -53,6 +53,7 @@ class ScriptedResponse(BufferedResponse):
         return data
 
     async def _wait(self, seconds: float) -> None:
+        """The idle timeout goes by the script, not the clock, so a busy machine fails no test."""
         if seconds:
             await asyncio.wait([self._interruption], timeout=min(seconds, self._idle))
         else:
@@ -60,7 +61,7 @@ class ScriptedResponse(BufferedResponse):
         if self._interruption.done():
             raise self._interruption.result()
         if seconds > self._idle:
-            raise StreamCut(f"The backend sent nothing for {self._idle:g} s (timeouts.idle).", 504)
+            raise fell_silent(self._idle)
 
     @property
     def at_end(self) -> bool:

@@ -229,3 +229,33 @@ def test_the_memory_for_bodies_fits_a_container(limit, mib, tmp_path, monkeypatc
     monkeypatch.setattr("tokenweir.config.load._MEMORY_LIMIT", file := tmp_path / "memory.max")
     file.write_text(f"{limit}\n")
     assert config_from(b"workers: 2", upstream="localhost:1").body_memory == mib * 2**20
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("timeouts: {idle: 0s}", "timeouts.idle: must be more than 0 seconds, got 0"),
+        ("max_body_mib: -1.5", "max_body_mib: must be more than 0, got -1.5"),
+        ("body_memory_mib: 0GiB", "body_memory_mib: must be more than 0, got 0"),
+        ("workers: 0", "workers: must be at least 1, got 0"),
+        ("max_loaded_models: 0", "max_loaded_models: must be at least 1, got 0"),
+        (
+            "keys: {a: {key: sk-a, tokens_per_minute: 0}}",
+            "keys.a.tokens_per_minute: must be at least 1, got 0; leave it out for no limit",
+        ),
+        ("backends: {a: {url: h, retries: -1}}", "backends.a.retries: must be at least 0, got -1"),
+        ("backends: {a: {url: h, max_queue: 1}}", "backends.a.max_queue: needs max_concurrent"),
+        (
+            "backends: {a: {model: 'hf:a/b', slots: 121}}",
+            "backends.a.slots: must be at least 1 and at most 120, got 121",
+        ),
+        (
+            "backends: {a: {model: 'hf:a/b', gpu_layers: -2}}",
+            "backends.a.gpu_layers: must be at least -1, got -2",
+        ),
+    ],
+)
+def test_a_number_out_of_range(load, source, message):
+    with pytest.raises(StartupError) as raised:
+        load(source if source.startswith("backends") else f"{source}\n{BACKEND}")
+    assert str(raised.value).endswith(f"c.yaml:1: {message}")

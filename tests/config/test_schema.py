@@ -78,6 +78,10 @@ def test_what_loads_is_valid(source):
         "listen: {port: eighty}",
         "listen: {port: 80.5}",
         "listen: {port: true}",
+        "workers: 0",
+        "timeouts: {idle: 0}",
+        "keys: {a: {key: sk-a, max_concurrent: 0}}",
+        "backends: {a: {model: 'hf:a/b', slots: 121}}",
         "access_log: loud",
         "backends: [{url: h}]",
         "backends: {a: 'http://h'}",
@@ -115,8 +119,10 @@ def test_the_command_includes_the_options_of_installed_plugins(tmp_path):
         "    children: 'list[Node]' = field(default_factory=list)\n"
         "@dataclass\n"
         "class Trees:\n"
-        "    #: Where it starts.\n"
-        "    root: Node\n"
+        "    #: Where it\n"
+        "    #: starts.\n"
+        "    root: Node  #: Not a description.\n"
+        "    depth: int = 1\n"
         "    @hookimpl\n"
         "    def on_finish(self): pass\n"
     )
@@ -129,4 +135,5 @@ def test_the_command_includes_the_options_of_installed_plugins(tmp_path):
     assert is_valid("plugins: [trees: {root: {children: [{children: []}]}}]", schema)
     assert not is_valid("plugins: [trees: {root: {children: [{child: []}]}}]", schema)
     assert '"description": "Where it starts."' in done.stdout
+    assert "Not a description" not in done.stdout
     assert "Plugin broken does not load" in done.stderr

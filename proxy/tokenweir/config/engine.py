@@ -5,10 +5,12 @@ import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from tokenweir.config.backend import Queueing
-from tokenweir.util.units import Seconds
+from tokenweir.util.units import Count, Seconds
 
 HUB_SOURCE = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<file>.+\.gguf))?")
 #: What the engine answers, by the path that is POSTed to.
@@ -21,47 +23,39 @@ ENDPOINTS = {
 #: The proxy names each request's client in this header, so that clients can take turns.
 CLIENT_HEADER = "X-Tokenweir-Client"
 # llama.cpp has 256 sequence ids, and cached prefixes need some too.
-_MOST_SLOTS = 120
-_LEAST = {"gpu_layers": -1, "context": 16, "cache_tokens": 16, "slots": 1, "threads": 1}
+_Slots = Annotated[int, Meta(ge=1, le=120)]
+_Tokens = Annotated[int, Meta(ge=16)]
 _NEEDED_MODULES = ("llama_cpp", "gguf", "huggingface_hub", "jinja2", "llguidance")
 
 
 @dataclass
 class EngineOptions(Queueing):
     model: str
-    gpu_layers: int | Literal["auto"] = "auto"
+    gpu_layers: Annotated[int, Meta(ge=-1)] | Literal["auto"] = "auto"
     #: Each GPU's share of the model.
     gpu_split: list[float] = field(default_factory=list)
     split_mode: Literal["layer", "row"] = "layer"
     flash_attention: bool | Literal["auto"] = "auto"
     kv_type: Literal["f16", "bf16", "f32", "q8_0", "q4_0"] = "f16"
     #: The most tokens of one request, prompt and reply together.
-    context: int | None = None
+    context: _Tokens | None = None
     #: The size of the KV cache, which all requests share.
-    cache_tokens: int | None = None
+    cache_tokens: _Tokens | None = None
     #: How many requests generate at once.
-    slots: int | None = None
-    threads: int | None = None
+    slots: _Slots | None = None
+    threads: Count | None = None
     chat_template: Path | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     pooling: Literal["mean", "cls", "last"] | None = None
     #: Load at start-up, not on first use. The default for a sole model.
     preload: bool | None = None
     #: Seconds without a request, after which the model is unloaded.
-    idle_unload: Seconds | None = None
+    idle_unload: Annotated[Seconds, Meta(gt=0, description="leave it out for never")] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, least in _LEAST.items():
-            value = getattr(self, name)
-            if isinstance(value, int) and value < least:
-                raise ValueError(f"{name}: must be at least {least}, got {value}")
-        if self.slots and self.slots > _MOST_SLOTS:
-            raise ValueError(f"slots: must be at most {_MOST_SLOTS}, got {self.slots}")
         if self.cache_tokens and self.cache_tokens < (self.context or 0):
             raise ValueError(f"cache_tokens: must be at least the context, {self.context}")
-        if self.idle_unload is not None and self.idle_unload <= 0:
-            raise ValueError("idle_unload: must be more than 0 seconds; leave it out for never")
         if self.gpu_split and (min(self.gpu_split) < 0 or not any(self.gpu_split)):
             raise ValueError("gpu_split: needs shares of 0 or more, not all 0, as in [3, 1]")
         if self.gpu_split and self.gpu_layers == 0:

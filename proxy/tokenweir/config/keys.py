@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tokenweir.config.typed_yaml import Node
 from tokenweir.net import headers
 from tokenweir.util.errors import Reject
+from tokenweir.util.units import Limit
 
 # Other tools' ways to name a variable, which would make a key that anyone can guess.
 _UNFILLED = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$[({].*[)}]|\{\{.*\}\}|%\w+%|os\.environ/\w+")
@@ -26,9 +27,9 @@ class Key:
     #: More than one while a key is being replaced.
     key: list[str] = field(repr=False)
     models: list[str] | None = None
-    requests_per_minute: int | None = None
-    tokens_per_minute: int | None = None
-    max_concurrent: int | None = None
+    requests_per_minute: Limit | None = None
+    tokens_per_minute: Limit | None = None
+    max_concurrent: Limit | None = None
     #: Whether /metrics shows this key every series, and not only its own.
     all_metrics: bool = False
 
@@ -39,9 +40,6 @@ class Key:
         if any(map(_UNFILLED.fullmatch, self.key)):
             raise ValueError('key: names a variable that is not filled in; write "${NAME}"')
         quota = Quota(self.requests_per_minute, self.tokens_per_minute, self.max_concurrent)
-        for name, limit in quota._asdict().items():
-            if limit is not None and limit < 1:
-                raise ValueError(f"{name}: must be at least 1; leave it out for no limit")
         self.quota = quota if any(quota) else None
 
     def allows(self, model: str) -> bool:

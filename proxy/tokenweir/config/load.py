@@ -24,7 +24,7 @@ from tokenweir.config.plugins import load_plugins
 from tokenweir.config.typed_yaml import Node, options_of
 from tokenweir.plugin_host.chain import Chain, Plugin
 from tokenweir.util.errors import StartupError, suggest
-from tokenweir.util.units import Mebibytes
+from tokenweir.util.units import Count, Size
 
 _BODY_MEMORY_MIB = 1024
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -48,27 +48,22 @@ class FileKeys:
     plugins: list[Node] | None = None
     passthrough: list[str] = field(default_factory=list)
     timeouts: Timeouts = field(default_factory=Timeouts)
-    max_body_mib: Mebibytes = 64
-    max_reply_mib: Mebibytes = 256
+    max_body_mib: Size = 64
+    max_reply_mib: Size = 256
     #: For all the bodies that one worker holds.
-    body_memory_mib: Mebibytes | None = None
-    max_loaded_models: int | None = None
+    body_memory_mib: Size | None = None
+    max_loaded_models: Count | None = None
     keys: Node | None = None
     cors: list[str] = field(default_factory=list)
     #: Host names that clients may use for a listener without keys, besides its own.
     allowed_hosts: list[str] = field(default_factory=list)
-    workers: int = 1
+    workers: Count = 1
     access_log: AccessLogFormat = "text"
     redis: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("max_body_mib", "max_reply_mib", "body_memory_mib"):
-            if (size := getattr(self, name)) is not None and size <= 0:
-                raise ValueError(f"{name}: must be more than 0")
-        if self.max_loaded_models is not None and self.max_loaded_models < 1:
-            raise ValueError("max_loaded_models: must be at least 1")
-        if self.workers < 1 or (self.workers > 1 and os.name != "posix"):
-            raise ValueError("workers: must be at least 1, and on Windows exactly 1")
+        if self.workers > 1 and os.name != "posix":
+            raise ValueError("workers: must be 1 on Windows")
         if self.redis is not None:
             _check_redis(self.redis)
         self.cors = [origin.lower().removesuffix("/") for origin in self.cors]

@@ -5,7 +5,9 @@ import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta
 
 from tokenweir.apis.endpoints import Endpoint
 from tokenweir.config.backend import Queueing
@@ -17,7 +19,7 @@ from tokenweir.net.headers import NOT_FOR_BACKENDS
 from tokenweir.net.url import Address
 from tokenweir.plugin_host.chain import Chain, Plugin
 from tokenweir.util.errors import StartupError
-from tokenweir.util.units import Seconds
+from tokenweir.util.units import Period, Seconds
 
 Balance = Literal["least_busy", "round_robin", "prefix"]
 AccessLogFormat = Literal["text", "json", "off"]
@@ -36,6 +38,7 @@ class Listen:
     allow_anonymous: bool = False
 
     def __post_init__(self) -> None:
+        # Not by its type, since `--port` and `from_text` set it too.
         if not 0 <= self.port <= 65535:
             raise ValueError(f"port: must be between 0 and 65535, got {self.port}")
         if not self.host:
@@ -80,20 +83,15 @@ class Listen:
 class Timeouts:
     """In seconds."""
 
-    request: Seconds = 300
-    queue: Seconds = 30
-    connect: Seconds = 10
-    first_byte: Seconds = 3600
-    idle: Seconds = 600
-    keepalive: Seconds = 15
-    send: Seconds = 60
-    hook: Seconds = 600
-    shutdown: Seconds = 30
-
-    def __post_init__(self) -> None:
-        for name, seconds in vars(self).items():
-            if seconds <= 0:
-                raise ValueError(f"{name}: must be more than 0 seconds, got {seconds:g}")
+    request: Period = 300
+    queue: Period = 30
+    connect: Period = 10
+    first_byte: Period = 3600
+    idle: Period = 600
+    keepalive: Period = 15
+    send: Period = 60
+    hook: Period = 600
+    shutdown: Period = 30
 
 
 @dataclass
@@ -110,19 +108,14 @@ class UpstreamOptions(Queueing):
     balance: Balance = "least_busy"
     #: Whether each address of a host name is a replica.
     resolve: bool = False
-    resolve_interval: Seconds = 5
-    health_interval: Seconds = 5
+    resolve_interval: Period = 5
+    health_interval: Annotated[Seconds, Meta(ge=0)] = 5
     health_path: str = "/v1/models"
     #: How many more replicas may be sent a request that failed.
-    retries: int = 2
+    retries: Annotated[int, Meta(ge=0)] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("retries", "health_interval"):
-            if getattr(self, name) < 0:
-                raise ValueError(f"{name}: must be 0 or more")
-        if self.resolve_interval <= 0:
-            raise ValueError("resolve_interval: must be more than 0 seconds")
         if not re.fullmatch(r"/[!-~]*", self.health_path):
             raise ValueError("health_path: must be a path, such as /health")
         if not self.url:

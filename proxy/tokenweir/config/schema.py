@@ -9,11 +9,13 @@ import dataclasses
 import inspect
 import logging
 import re
+import tokenize
 import types
 import typing
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
 import yaml
 
 from tokenweir.config import model, typed_yaml
@@ -31,7 +33,6 @@ _NULL: Schema = {"type": "null"}
 _TEXT: Schema = {"type": ["string", "number", "boolean"]}
 _NO_OPTIONS: Schema = {"type": ["object", "null"], "additionalProperties": False}
 _JOINER = "[-_. ]?"
-_DOCUMENTED_FIELD = re.compile(r"((?:^ *#: .*\n)+) *(\w+):", re.MULTILINE)
 
 
 def config_schema() -> Schema:
@@ -49,7 +50,7 @@ class _Builder:
     def __init__(self) -> None:
         self.definitions: dict[str, Schema] = {}
         self._names: dict[object, str] = {}
-        #: For the keys that config.py takes as a plain `Node` and reads in a second step.
+        #: For the keys that load.py takes as a plain `Node` and reads in a second step.
         self._by_key: dict[tuple[object, str], Callable[[], Schema]] = {
             (FileKeys, "backends"): self._backends,
             (FileKeys, "routes"): lambda: _list_of(self._named(RouteKeys)),
@@ -92,11 +93,10 @@ class _Builder:
             )
         if kind is bool:
             return _any_of({"type": "boolean"}, _text_like(_in_any_case(typed_yaml.BOOLEANS)))
-        if kind in units.UNITS:
-            return _any_of(self.of(float), _text_like(units.QUANTITY.pattern))
-        if kind in (int, float):
-            number = {"type": "integer" if kind is int else "number"}
-            return _any_of(number, _text_like(typed_yaml.NUMBER.pattern))
+        if kind in (int, float, *units.UNITS):
+            texts = [typed_yaml.NUMBER, *([units.QUANTITY] if kind in units.UNITS else [])]
+            number = msgspec.json.schema(wanted)  # With its range.
+            return _any_of(number, *(_text_like(each.pattern) for each in texts))
         return _TEXT
 
     def options(self, factory: Any) -> Schema:
@@ -198,6 +198,10 @@ def _field_notes(kind: type) -> dict[str, str]:
     notes = {}
     for each in reversed(kind.__mro__):
         with contextlib.suppress(OSError, TypeError):
-            for comment, name in _DOCUMENTED_FIELD.findall(inspect.getsource(each)):
-                notes[name] = " ".join(comment.replace("#:", "").split())
+            words: list[str] = []
+            for token in tokenize.generate_tokens(iter(inspect.getsourcelines(each)[0]).__next__):
+                if token.type == tokenize.COMMENT and token.line.lstrip().startswith("#: "):
+                    words += token.string.split()[1:]
+                elif token.type == tokenize.NAME and words:
+                    notes[token.string], words = " ".join(words), []
     return notes

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
+import msgspec
 import yaml
 
 from tokenweir.util.errors import StartupError, suggest
@@ -36,6 +37,8 @@ COLLECTIONS: dict[Any, type] = {
 MAPPINGS = (dict, collections.abc.Mapping)
 _WORDS: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number"}
 _WORDS |= {Seconds: "a time, such as 30, 90s or 10m", Mebibytes: "a size, such as 64 or 1GiB"}
+_BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less than"}
+_BOUNDS |= {"multiple_of": "a multiple of"}
 _MAX_DEPTH = 64
 
 
@@ -215,10 +218,23 @@ class Node:
             kind in UNITS
             and (amount := quantity(text, kind) if number is None else number) is not None
         ):
-            return float(amount)
+            return self._in_range(float(amount), wanted)
         if number is not None and (kind is float or number % 1 == 0):
-            return kind(number)
+            return self._in_range(kind(number), wanted)
         raise self._expected(type_in_words(wanted))
+
+    def _in_range(self, number: float, wanted: Any) -> float:
+        if (meta := range_of(wanted)) is None:
+            return number
+        try:
+            msgspec.convert(number, wanted)
+        except msgspec.ValidationError:
+            bounds = {words: getattr(meta, name) for name, words in _BOUNDS.items()}
+            rule = " and ".join(f"{words} {at}" for words, at in bounds.items() if at is not None)
+            unit = " seconds" if kind_of(wanted) == Seconds else ""
+            hint = f"; {meta.description}" if meta.description else ""
+            raise self.error(f"must be {rule}{unit}, got {number:g}{hint}") from None
+        return number
 
     def _read_union(self, wanted: Any) -> Any:
         members = [member for member in typing.get_args(wanted) if member is not types.NoneType]
@@ -289,8 +305,19 @@ def options_of(factory: Callable[..., object]) -> dict[str, inspect.Parameter]:
 
 def kind_of(wanted: Any) -> Any:
     """`list` for `list[str]`. A type with a unit is a kind of its own."""
+    if range_of(wanted):
+        *marked, _ = typing.get_args(wanted)
+        return typing.Annotated[*marked] if len(marked) > 1 else marked[0]
     origin = typing.get_origin(wanted)
     return wanted if origin in (None, typing.Annotated) else origin
+
+
+def range_of(wanted: Any) -> msgspec.Meta | None:
+    """The last part of a type such as `Annotated[int, Meta(ge=1)]`."""
+    match typing.get_args(wanted):
+        case (base, *_, msgspec.Meta() as meta) if base in (int, float):
+            return meta
+    return None
 
 
 def type_in_words(wanted: Any) -> str:

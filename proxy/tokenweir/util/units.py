@@ -1,10 +1,17 @@
-"""Settings that may be written with a unit."""
+"""The types of numeric settings: their units and their ranges."""
 
 import re
 from typing import Annotated, Any
 
+from msgspec import Meta
+
 Seconds = Annotated[float, "seconds"]
 Mebibytes = Annotated[float, "mebibytes"]
+Period = Annotated[Seconds, Meta(gt=0)]
+Size = Annotated[Mebibytes, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=1)]
+#: A description is added to the error for a value that is out of range.
+Limit = Annotated[int, Meta(ge=1, description="leave it out for no limit")]
 
 #: For each kind, its units and what one of them is worth.
 UNITS: dict[Any, dict[str, float]] = {

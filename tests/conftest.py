@@ -9,6 +9,7 @@ import yaml
 from hypothesis import settings
 
 from harness import SMALL_MODEL, Upstream, client_for
+from running_command import serve  # noqa: F401 (a fixture)
 from tokenweir.backends.client.http_client import HttpClient
 from tokenweir.config.load import load_config
 from tokenweir.server.server import running
@@ -29,7 +30,7 @@ def pytest_asyncio_loop_factories():
     return {"uvloop": uvloop.new_event_loop}
 
 
-@pytest.fixture(params=["lean", "aiohttp"])
+@pytest.fixture(params=["httptools", "aiohttp"])
 def each_client(request, monkeypatch):
     """The proxy has two HTTP clients for its backends, which must behave alike."""
     if request.param == "aiohttp":
@@ -97,11 +98,15 @@ def plugin(tmp_path):
 @pytest.fixture
 def recorder(plugin):
     """A plugin that keeps each finished exchange in `.seen`."""
-    return plugin("""
+    recording = plugin("""
         @hookimpl
         def on_finish(exchange):
             seen.append(exchange)
     """)
+    yield recording
+    # Another test counts the exchanges that are alive.
+    with contextlib.suppress(StopIteration):  # It was never loaded.
+        recording.seen.clear()
 
 
 @pytest.fixture

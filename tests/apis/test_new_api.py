@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import tokenweir
-from running_command import serve  # noqa: F401
 
 TOY = """
 from tokenweir.apis.base import Api, in_one_piece
@@ -61,7 +60,7 @@ class Guard(TextPlugin):
 """
 
 
-async def test_one_file_adds_an_api(serve, tmp_path, monkeypatch):  # noqa: F811
+async def test_one_file_adds_an_api(serve, tmp_path, monkeypatch):
     copy = shutil.copytree(Path(tokenweir.__file__).parent, tmp_path / "source" / "tokenweir")
     (copy / "apis" / "toy.py").write_text(TOY)
     monkeypatch.setenv("PYTHONPATH", str(copy.parent), prepend=":")

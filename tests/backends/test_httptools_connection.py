@@ -123,7 +123,7 @@ async def test_a_slow_client_is_not_taken_for_a_silent_server(raw):
 
 
 @pytest.fixture
-async def send(upstream, stack, tmp_path):
+async def send_pooled(upstream, stack, tmp_path):
     """Send a request to `upstream` over one pool of connections."""
     path = tmp_path / "config.yaml"
     path.write_text(f"backends: {{up: {{url: '{upstream.url}'}}}}")
@@ -143,16 +143,16 @@ async def hang_up(request):
     return web.Response()
 
 
-async def test_a_request_that_says_close_has_a_connection_to_itself(upstream, send):
+async def test_a_request_that_says_close_has_a_connection_to_itself(upstream, send_pooled):
     async def promise_to_keep(request):
         response = web.Response(headers={"Connection": "keep-alive"})
         response._keep_alive = True
         return response
 
     upstream.handler = promise_to_keep
-    await send()
-    await send(Connection="close")
-    await send()
+    await send_pooled()
+    await send_pooled(Connection="close")
+    await send_pooled()
     before, once, after = (seen.peer for seen in upstream.requests)
     assert before == after != once
 
@@ -160,13 +160,13 @@ async def test_a_request_that_says_close_has_a_connection_to_itself(upstream, se
 @pytest.mark.parametrize("method", ["POST", "PUT", "DELETE"])
 @pytest.mark.parametrize(("sent", "times"), [({"Connection": "close"}, 1), ({}, 2)])
 async def test_only_a_request_on_a_kept_connection_is_sent_again(
-    upstream, send, caplog, method, sent, times
+    upstream, send_pooled, caplog, method, sent, times
 ):
     caplog.set_level(logging.DEBUG, "tokenweir")
-    await send(method)
+    await send_pooled(method)
     upstream.handler = hang_up
     with pytest.raises(Failure, match="no HTTP answer"):
-        await send(method, **sent)
+        await send_pooled(method, **sent)
     assert len(upstream.requests) == 1 + times
     assert caplog.text.count("sending it again") == times - 1
 

@@ -6,22 +6,10 @@ import numpy as np
 import openai
 import pytest
 
-from harness import EMBEDDING_MODEL, client_for
-from servers import TOKENWEIR, started
+from harness import EMBEDDING_MODEL
 
+SERVED_MODEL = EMBEDDING_MODEL
 SENTENCES = ["A cat sat on the mat.", "The kitten is lying on a rug.", "Interest rates rose again."]
-
-
-@pytest.fixture(scope="module")
-def server():
-    with started(*TOKENWEIR, "serve", "--model", EMBEDDING_MODEL) as running:
-        yield running
-
-
-@pytest.fixture
-async def client(server):
-    async with client_for(server.url) as opened:
-        yield opened
 
 
 async def embed(client, inputs, **fields):

@@ -6,11 +6,11 @@ import json
 import openai
 import pytest
 
-from harness import SMALL_MODEL, client_for
+from harness import SMALL_MODEL
 from near_ties import GREEDY, OPENINGS, Q8_ROUNDING, tokens_in_agreement
-from servers import TOKENWEIR, started
 
 pytestmark = pytest.mark.model
+SERVED_MODEL = SMALL_MODEL
 MODEL_ID = SMALL_MODEL.removeprefix("hf:")
 CAPITALS = {
     "France": "Paris",
@@ -30,18 +30,6 @@ def ask(question):
 
 
 FRANCE = {"messages": ask("What is the capital of France?"), "temperature": 0}
-
-
-@pytest.fixture(scope="module")
-def server():
-    with started(*TOKENWEIR, "serve", "--model", SMALL_MODEL) as running:
-        yield running
-
-
-@pytest.fixture
-async def client(server):
-    async with client_for(server.url) as opened:
-        yield opened
 
 
 @pytest.fixture

@@ -6,17 +6,13 @@ import random
 import pytest
 
 from near_ties import GREEDY, tokens_in_agreement
-from odd_models import ARCHITECTURES, write_odd_model
+from odd_models import ARCHITECTURES, words, write_odd_model
 
 each_memory = pytest.mark.parametrize("kind", ARCHITECTURES)
 
 
-def words(count, seed):
-    return random.Random(seed).choices(range(259, 512), k=count)
-
-
 @pytest.fixture
-def engine(proxy, tmp_path):
+def odd_engine(proxy, tmp_path):
     async def start(kind="attention", **options):
         model = write_odd_model(kind, tmp_path / "model.gguf")
         return await proxy(
@@ -49,16 +45,16 @@ async def check_against_fresh(client, prompts, replies):
 
 
 @each_memory
-async def test_these_models_would_show_one_wrong_token_in_the_cache(engine, kind):
-    client = await engine(kind)
+async def test_these_models_would_show_one_wrong_token_in_the_cache(odd_engine, kind):
+    client = await odd_engine(kind)
     one, other = [(await complete(client, [n, *words(60, 0)]))["choices"][0] for n in (300, 301)]
     with pytest.raises((AssertionError, KeyError)):
         tokens_in_agreement(one, other, rounding=0.02)
 
 
 @each_memory
-async def test_requests_that_arrive_together_compute_their_prefix_once(engine, kind):
-    client = await engine(kind)
+async def test_requests_that_arrive_together_compute_their_prefix_once(odd_engine, kind):
+    client = await odd_engine(kind)
     prompts = [[*words(2000, 0), 259 + n, *words(20, n)] for n in range(8)]
     # As one request, so that they are sure to arrive before the first is computed.
     together = await complete(client, prompts)
@@ -68,8 +64,8 @@ async def test_requests_that_arrive_together_compute_their_prefix_once(engine, k
 
 
 @each_memory
-async def test_a_conversation_reuses_its_earlier_turns(engine, kind):
-    client = await engine(kind)
+async def test_a_conversation_reuses_its_earlier_turns(odd_engine, kind):
+    client = await odd_engine(kind)
     prompts = [words(100 * turn, 0) for turn in (1, 2, 3)]
     # Each turn's last tokens differ from how the next goes on, as with most templates.
     prompts = [[*prompt, 258, 257] for prompt in prompts]
@@ -79,8 +75,8 @@ async def test_a_conversation_reuses_its_earlier_turns(engine, kind):
 
 
 @each_memory
-async def test_no_answer_depends_on_the_batch_or_on_what_a_crowded_cache_kept(engine, kind):
-    client = await engine(kind, context=400, cache_tokens=512, slots=6)
+async def test_no_answer_depends_on_the_batch_or_on_what_a_crowded_cache_kept(odd_engine, kind):
+    client = await odd_engine(kind, context=400, cache_tokens=512, slots=6)
     chance = random.Random(1)
     prompts = [
         words(chance.randrange(150), chance.randrange(3)) + words(chance.randrange(1, 90), n % 9)
@@ -99,28 +95,28 @@ async def test_no_answer_depends_on_the_batch_or_on_what_a_crowded_cache_kept(en
     await check_against_fresh(client, prompts, replies)
 
 
-async def test_a_repeat_needs_only_its_last_token_and_is_counted(engine):
-    client = await engine()
+async def test_a_repeat_needs_only_its_last_token_and_is_counted(odd_engine):
+    client = await odd_engine()
     assert [cached(await complete(client, words(50, 0))) for _ in range(2)] == [0, 49]
     assert await client.series("cached_tokens_total") == 49
 
 
 @pytest.mark.parametrize("salted", [{"cache_salt": "a"}, {"nvext": {"cache_salt": "a"}}])
-async def test_a_salt_keeps_prefixes_apart(engine, salted):
-    client = await engine()
+async def test_a_salt_keeps_prefixes_apart(odd_engine, salted):
+    client = await odd_engine()
     counts = [cached(await complete(client, words(50, 0), **each)) for each in (salted, {}, salted)]
     assert counts == [0, 0, 49]
 
 
-async def test_a_salt_in_nvext_cannot_replace_the_one_at_the_root(engine):
-    client = await engine()
+async def test_a_salt_in_nvext_cannot_replace_the_one_at_the_root(odd_engine):
+    client = await odd_engine()
     await complete(client, words(50, 0), cache_salt="a")
     fields = {"cache_salt": "b", "nvext": {"cache_salt": "a"}}
     assert [cached(await complete(client, words(50, 0), **fields)) for _ in "ab"] == [0, 49]
 
 
-async def test_the_stalest_tokens_go_first(engine):
-    client = await engine(context=512, cache_tokens=512)
+async def test_the_stalest_tokens_go_first(odd_engine):
+    client = await odd_engine(context=512, cache_tokens=512)
     for seed in (1, 2, 1, 3):
         await complete(client, words(200, seed), max_tokens=1)
     assert cached(await complete(client, words(200, 1), max_tokens=1)) == 199

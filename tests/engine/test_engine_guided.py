@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from harness import SMALL_MODEL, client_for
+from harness import SMALL_MODEL
 from servers import TOKENWEIR, started
 
 PERSON = {
@@ -70,18 +70,6 @@ CONSTRAINTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def server(random_gguf):
-    with started(*TOKENWEIR, "serve", "--model", random_gguf) as running:
-        yield running
-
-
-@pytest.fixture
-async def client(server):
-    async with client_for(server.url) as opened:
-        yield opened
-
-
 async def answers(client, **fields):
     result = await client.chat(**{"max_tokens": 400, "temperature": 2, "seed": 1} | fields)
     assert result.status == 200, result.body
@@ -132,12 +120,12 @@ async def test_a_recursive_grammar_can_end_where_one_rule_runs_into_the_next(cli
 
 
 async def test_json_object_is_any_object(client):
-    closing = {"logit_bias": {"3": 6, "94": 8}}  # A quote and a brace, or it would ramble.
-    for text, reason in await answers(
-        client, n=8, response_format={"type": "json_object"}, **closing
-    ):
-        assert reason == "length" or isinstance(json.loads(text), dict)
+    closing = {"logit_bias": {"3": 12, "94": 8}}  # A quote and a brace, or it would ramble.
+    texts = await answers(client, n=8, response_format={"type": "json_object"}, **closing)
+    for text, reason in texts:
+        assert reason == "stop" and isinstance(json.loads(text), dict), text
         assert text.startswith("{")
+    assert any(json.loads(text) for text, _ in texts)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ import json
 import pytest
 
 from chat_kit import source, vocabulary
-from harness import CHAT, REQUEST, client_for
-from servers import TOKENWEIR, started
+from harness import CHAT, REQUEST
 from tokenweir.engine.chat import Chat
 from tokenweir.engine.endpoints.choice import Choice
 from tokenweir.engine.endpoints.detokenizer import TextStream
@@ -27,18 +26,6 @@ TOOLS = [
     },
 ]
 FORECAST = {"type": "function", "function": {"name": "forecast"}}
-
-
-@pytest.fixture(scope="module")
-def server(random_gguf):
-    with started(*TOKENWEIR, "serve", "--model", random_gguf) as running:
-        yield running
-
-
-@pytest.fixture
-async def client(server):
-    async with client_for(server.url) as opened:
-        yield opened
 
 
 async def complete(client, prompt, **fields):

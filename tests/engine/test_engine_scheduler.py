@@ -5,59 +5,10 @@ import random
 import pytest
 from llama_cpp import llama_cpp
 
-from odd_models import write_odd_model
-from tokenweir.config.engine import EngineOptions
+from odd_models import words
+from scheduler_bench import Bench
 from tokenweir.engine.grammar.matcher import Grammars
-from tokenweir.engine.llama.context import Context, Layout
-from tokenweir.engine.llama.model import Model
-from tokenweir.engine.scheduling.job import Job
 from tokenweir.engine.scheduling.sampling import Sampling
-from tokenweir.engine.scheduling.scheduler import Scheduler
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    path = write_odd_model("attention", tmp_path_factory.mktemp("model") / "model.gguf")
-    return Model(path, EngineOptions("", kv_type="f32"))
-
-
-class Bench:
-    """A scheduler, with a record of what each step computed."""
-
-    def __init__(self, model, can_cut=True, **layout):
-        usual = {"context": 4096, "capacity": 4096, "slots": 8, "step_tokens": 128, "ids": 32}
-        self.context = context = Context(model, Layout(**usual | layout))
-        self.scheduler = Scheduler(context, can_cut, self._hear)
-        self.replies, self.unfinished, self.steps = {}, set(), []
-        start_step = context.start_step
-
-        def recording():
-            self.steps.append(len(context._tokens))
-            return start_step()
-
-        context.start_step = recording
-
-    def _hear(self, reports):
-        for job, progress in reports:
-            self.replies[job] += progress.tokens
-            if progress.finish_reason:
-                self.unfinished.remove(job)
-
-    def submit(self, prompt, max_tokens, sampling=None, **more):
-        job = Job(prompt, sampling or Sampling(temperature=0), max_tokens, None, **more)
-        self.replies[job] = []
-        self.unfinished.add(job)
-        self.scheduler.submit(job)
-        return job
-
-    def finish(self):
-        while self.unfinished:
-            self.scheduler.turn()
-        return list(self.replies.values())
-
-
-def words(count, seed):
-    return random.Random(seed).choices(range(259, 512), k=count)
 
 
 def test_the_choices_of_a_request_compute_its_prompt_once(model):

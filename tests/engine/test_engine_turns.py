@@ -7,10 +7,10 @@ import threading
 
 import aiohttp
 import pytest
-from test_engine_scheduler import Bench, words
 
 from chat_kit import vocabulary
-from odd_models import ARCHITECTURES, write_odd_model
+from odd_models import ARCHITECTURES, words, write_odd_model
+from scheduler_bench import Bench
 from tokenweir.config.engine import CLIENT_HEADER, EngineOptions
 from tokenweir.engine import clients
 from tokenweir.engine.endpoints import generate
@@ -27,16 +27,6 @@ from tokenweir.engine.scheduling.fairness import Rests
 from tokenweir.engine.scheduling.sampling import Sampling
 from tokenweir.engine.server import Api
 from tokenweir.util.errors import Reject
-
-
-@pytest.fixture(scope="module")
-def gguf(tmp_path_factory):
-    return write_odd_model("attention", tmp_path_factory.mktemp("model") / "model.gguf")
-
-
-@pytest.fixture(scope="module")
-def model(gguf):
-    return Model(gguf, EngineOptions("", kv_type="f32", threads=1))
 
 
 def turns_until_reply(bench, job):
@@ -194,11 +184,11 @@ async def test_slow_preparation_blocks_no_other_client_and_stops_on_a_hang_up():
 
 
 @pytest.fixture
-def serve(gguf, stack, tmp_path_factory):
+def local_engine(attention_gguf, stack, tmp_path_factory):
     """An engine in this process, whose computing thread starts when the test says so."""
 
     async def start(**options):
-        model = Model(gguf, EngineOptions("", threads=1, **options))
+        model = Model(attention_gguf, EngineOptions("", threads=1, **options))
         service = (Embedder if model.embeds else Generator)(model, asyncio.get_running_loop())
         path = str(tmp_path_factory.mktemp("s") / "s")
         stack.callback(threading.stack_size, 0)
@@ -218,10 +208,10 @@ def serve(gguf, stack, tmp_path_factory):
     return start
 
 
-async def test_health_says_when_work_is_not_being_done(serve, monkeypatch):
+async def test_health_says_when_work_is_not_being_done(local_engine, monkeypatch):
     monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.005)
     monkeypatch.setattr(watchdog, "_STEP_TICKS", 3)
-    post = await serve()
+    post = await local_engine()
 
     async def health():
         await asyncio.sleep(0.2)
@@ -237,9 +227,11 @@ async def test_health_says_when_work_is_not_being_done(serve, monkeypatch):
     assert await health() == 200
 
 
-async def test_waiting_requests_hold_bounded_memory_and_leave_room_for_others(serve, monkeypatch):
+async def test_waiting_requests_hold_bounded_memory_and_leave_room_for_others(
+    local_engine, monkeypatch
+):
     monkeypatch.setattr(clients, "_MOST_BYTES", 2**20)
-    post = await serve()
+    post = await local_engine()
     flood = [asyncio.create_task(post("a", prompt="a", max_tokens=1)) for _ in range(20)]
     refused = asyncio.as_completed(flood)
     assert {(await next(refused))[0] for _ in range(13)} == {429}
@@ -249,9 +241,9 @@ async def test_waiting_requests_hold_bounded_memory_and_leave_room_for_others(se
     assert (await post("a", prompt="a", max_tokens=1))[0] == 200
 
 
-async def test_a_whole_reply_is_bounded(serve, monkeypatch):
+async def test_a_whole_reply_is_bounded(local_engine, monkeypatch):
     monkeypatch.setattr(generate, "_MOST_ENTRIES", 5000)
-    post = await serve()
+    post = await local_engine()
     post.compute()
     fields = {"echo": True, "logprobs": 20, "max_tokens": 0}
     status, reply = await post("a", prompt=words(200, 0), **fields)
@@ -260,8 +252,8 @@ async def test_a_whole_reply_is_bounded(serve, monkeypatch):
     assert (status, reply["error"]["code"]) == (400, "reply_too_large")
 
 
-async def test_embeddings_go_by_client_however_many_requests_one_has(serve):
-    post = await serve(pooling="last", context=512)
+async def test_embeddings_go_by_client_however_many_requests_one_has(local_engine):
+    post = await local_engine(pooling="last", context=512)
 
     def embed(client, inputs):
         return asyncio.create_task(post(client, "/v1/embeddings", input=inputs, cache_salt=client))

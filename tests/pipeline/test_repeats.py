@@ -37,19 +37,19 @@ async def spare(new_upstream):
 
 
 @pytest.fixture
-async def client(proxy, upstream, spare):
+async def two_backends(proxy, upstream, spare):
     backends = {"x": {"url": upstream.url}, "y": {"url": spare.url}}
     return await proxy(
         [], backends=backends, routes={"model": "*", "backend": "x", "fallback": "y"}
     )
 
 
-async def test_only_a_request_that_changes_nothing_moves_on(client, upstream):
+async def test_only_a_request_that_changes_nothing_moves_on(two_backends, upstream):
     upstream.replies({}, 500)
     for fields, status in [*(({"tools": [t]}, 200) for t in HARMLESS), *((f, 500) for f in ACTING)]:
-        assert (await client.post("/v1/responses", {"model": "m"} | fields)).status == status, (
-            fields
-        )
+        assert (
+            await two_backends.post("/v1/responses", {"model": "m"} | fields)
+        ).status == status, fields
 
 
 @pytest.mark.parametrize(
@@ -74,40 +74,40 @@ async def test_a_request_that_acts_runs_once_though_a_kept_connection_is_dropped
 
 
 @pytest.mark.parametrize("status", [408, 520, 524, 529])
-async def test_other_words_for_overload_and_outage_move_on(client, upstream, status):
+async def test_other_words_for_overload_and_outage_move_on(two_backends, upstream, status):
     upstream.replies({}, status)
-    assert (await client.chat()).json == completion()
+    assert (await two_backends.chat()).json == completion()
 
 
-async def test_an_overload_as_the_first_event_moves_on(client, upstream, spare):
+async def test_an_overload_as_the_first_event_moves_on(two_backends, upstream, spare):
     upstream.streams(b":\n\n", 0.01, OVERLOADED)
     spare.streams(MESSAGE)
-    result = await client.post("/v1/messages", REQUEST | {"stream": True})
+    result = await two_backends.post("/v1/messages", REQUEST | {"stream": True})
     assert result.body == b":\n\n" + MESSAGE
 
 
 @pytest.mark.parametrize(("code", "moves_on"), [(503, True), ("server_error", True), (400, False)])
 async def test_a_first_error_moves_on_unless_it_is_about_the_request(
-    client, upstream, spare, code, moves_on
+    two_backends, upstream, spare, code, moves_on
 ):
     upstream.streams(error := frame({"error": {"message": "no", "code": code}}), DONE)
     spare.streams(good := ROLE + text("a") + FINISH + DONE)
-    assert (await client.stream()).body == (good if moves_on else error + DONE)
+    assert (await two_backends.stream()).body == (good if moves_on else error + DONE)
 
 
 async def test_an_overload_reaches_the_client_if_nothing_else_answers_or_it_has_had_output(
-    client, upstream, spare
+    two_backends, upstream, spare
 ):
     upstream.streams(OVERLOADED)
     spare.replies({}, 500)
-    assert (await client.post("/v1/messages", REQUEST | {"stream": True})).body == OVERLOADED
+    assert (await two_backends.post("/v1/messages", REQUEST | {"stream": True})).body == OVERLOADED
     upstream.streams(text("a"), OVERLOADED)
-    assert (await client.stream()).body == text("a") + OVERLOADED
+    assert (await two_backends.stream()).body == text("a") + OVERLOADED
     assert len(spare.requests) == 1
 
 
-async def test_one_clients_rate_limit_events_eject_no_replica(client, upstream, spare):
+async def test_one_clients_rate_limit_events_eject_no_replica(two_backends, upstream, spare):
     upstream.streams(frame({"error": {"type": "rate_limit_error"}}))
     spare.streams(ROLE, text("a"), FINISH, DONE)
-    assert {(await client.stream()).text for _ in range(5)} == {"a"}
+    assert {(await two_backends.stream()).text for _ in range(5)} == {"a"}
     assert len(upstream.requests) == 5

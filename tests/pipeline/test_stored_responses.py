@@ -58,7 +58,7 @@ async def stores(new_upstream):
 
 
 @pytest.fixture
-def replicated(proxy, stores):
+def before_stores(proxy, stores):
     async def start(plugins=None, **config):
         urls = [store.upstream.url for store in stores]
         backend = {"url": urls, "api_key": "held", "balance": "round_robin"}
@@ -93,9 +93,9 @@ async def use(client, made, who):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_an_id_works_for_its_key_on_every_path_and_is_a_404_for_others(
-    replicated, stores, stream
+    before_stores, stores, stream
 ):
-    client = await replicated([], keys=KEYS)
+    client = await before_stores([], keys=KEYS)
     for _ in range(3):
         made = await create(client, A, stream=stream)
         assert await use(client, made, A) == {200}
@@ -104,21 +104,21 @@ async def test_an_id_works_for_its_key_on_every_path_and_is_a_404_for_others(
     assert sum(len(store.upstream.requests) for store in stores) == sent
 
 
-async def test_anothers_id_looks_like_one_that_never_was(replicated):
-    client = await replicated(keys=KEYS)
+async def test_anothers_id_looks_like_one_that_never_was(before_stores):
+    client = await before_stores(keys=KEYS)
     id = (await create(client, A))["id"]
     theirs, unknown = [(await client.get(f"{PATH}/{each}", **B)).body for each in (id, "resp_x")]
     assert theirs.replace(id.encode(), b"resp_x") == unknown
 
 
-async def test_without_keys_an_id_still_goes_to_its_replica(replicated):
-    client = await replicated([])
+async def test_without_keys_an_id_still_goes_to_its_replica(before_stores):
+    client = await before_stores([])
     for _ in range(3):
         assert await use(client, await create(client, {}), {}) == {200}
 
 
-async def test_a_replica_that_is_down_is_not_stood_in_for(replicated, stores):
-    client = await replicated()
+async def test_a_replica_that_is_down_is_not_stood_in_for(before_stores, stores):
+    client = await before_stores()
     id = (await create(client, {}))["id"]
     await next(store for store in stores if id in store.responses).upstream.stop()
     assert (await client.post(PATH, {"input": "a", "previous_response_id": id})).status == 502
@@ -136,8 +136,8 @@ async def test_a_path_with_no_model_finds_its_backend_and_its_routes_chain(proxy
 @pytest.mark.parametrize(
     "named", [{"conversation": "conv_1"}, {"conversation": {"id": "conv_1"}}, {"request_id": "r"}]
 )
-async def test_an_id_that_the_client_chooses_is_its_first_users(replicated, named):
-    client = await replicated(keys=KEYS, passthrough="*")
+async def test_an_id_that_the_client_chooses_is_its_first_users(before_stores, named):
+    client = await before_stores(keys=KEYS, passthrough="*")
     await create(client, A, **named)
     await create(client, A, **named)
     assert (await client.post(PATH, {"input": "hi", **named}, **B)).status == 404
@@ -145,20 +145,20 @@ async def test_an_id_that_the_client_chooses_is_its_first_users(replicated, name
         assert (await client.get("/v1/conversations/conv_1/items", **B)).status == 404
 
 
-async def test_a_key_that_a_plugin_names_owns_its_responses(replicated, plugin):
+async def test_a_key_that_a_plugin_names_owns_its_responses(before_stores, plugin):
     naming = plugin("""
         @hookimpl
         def on_request(exchange):
             exchange.key_name = exchange.headers["api-key"]
     """)
-    client = await replicated([str(naming)])
+    client = await before_stores([str(naming)])
     made = await create(client, A)
     assert (await use(client, made, A), await use(client, made, B)) == ({200}, {404})
 
 
-async def test_one_key_cannot_push_out_anothers_ids(replicated, monkeypatch):
+async def test_one_key_cannot_push_out_anothers_ids(before_stores, monkeypatch):
     monkeypatch.setattr(stored_ids, "_MOST_A_KEY", 6)
-    client = await replicated(keys=KEYS)
+    client = await before_stores(keys=KEYS)
     mine, theirs = await create(client, A), [await create(client, B) for _ in range(3)]
     fetched = [(mine, A), (theirs[0], B), (theirs[-1], B)]
     statuses = [(await client.get(f"{PATH}/{made['id']}", **who)).status for made, who in fetched]

@@ -62,13 +62,6 @@ SPELLINGS = {
 
 
 @pytest.fixture
-def recorder(recorder):
-    """Lets go of its exchanges, since another test counts those that are alive."""
-    yield recorder
-    recorder.seen.clear()
-
-
-@pytest.fixture
 def metered(proxy, recorder):
     async def ask(path=CHAT, method="POST", **fields):
         client = await proxy([str(recorder)])

@@ -6,7 +6,6 @@ import signal
 
 import pytest
 
-import running_command
 from harness import ENDLESS, eventually, is_running
 from running_command import (
     QUICK,
@@ -18,7 +17,6 @@ from running_command import (
     statuses,
 )
 
-serve = running_command.serve
 OLD, NEW = {"old": "old", "kept": "kept"}, {"new": "new", "kept": "kept"}
 
 

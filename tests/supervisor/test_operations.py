@@ -10,7 +10,6 @@ import subprocess
 import aiohttp
 import pytest
 
-import running_command
 from harness import (
     CHAT,
     DONE,
@@ -25,8 +24,6 @@ from harness import (
 )
 from running_command import alone_and_with_workers
 from servers import TOKENWEIR
-
-serve = running_command.serve
 
 
 async def test_metrics_add_up_over_workers_and_never_fall(serve):

@@ -11,7 +11,6 @@ import sys
 
 import pytest
 
-import running_command
 from harness import CHAT, REQUEST, client_for, eventually, is_running
 from running_command import (
     alone_and_with_workers,
@@ -20,8 +19,6 @@ from running_command import (
     source,
 )
 from servers import TOKENWEIR, free_port
-
-serve = running_command.serve
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Tiny random models with each kind of memory. In 32-bit floats, so that rounding hides nothing."""
 
+import random
+
 import gguf
 import numpy as np
 
@@ -77,3 +79,8 @@ def write_odd_model(kind, path):
             data[:259] = 0  # Words alone, as in random_model.
         writer.add_tensor(name, data.astype(np.float32))
     return finish(writer, path)
+
+
+def words(count, seed):
+    """A prompt of ordinary tokens."""
+    return random.Random(seed).choices(range(259, VOCABULARY), k=count)

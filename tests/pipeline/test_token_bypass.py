@@ -7,7 +7,7 @@ import random
 import pytest
 from aiohttp import web
 
-from harness import DONE, FINISH, ROLE, chunk, eventually, text
+from harness import DONE, FINISH, REQUEST, ROLE, chunk, eventually, frame, text
 
 pytestmark = pytest.mark.usefixtures("each_client")
 
@@ -141,3 +141,40 @@ async def test_a_client_that_does_not_read_holds_the_backend_up(proxy, upstream)
         await eventually(lambda: counts.append(len(written)) or counts[-5:] == [counts[-1]] * 5)
         assert len(written) < 2500
         assert (await response.read()).count(token) == 5000
+
+
+async def test_the_deltas_of_messages_go_by_too_and_are_counted(proxy, upstream, plugin, recorder):
+    notes = plugin(NOTES_EVENTS.replace('json["choices"][0]["delta"].get("content")', "event"))
+    delta = {
+        "type": "content_block_delta",
+        "index": 0,
+        "delta": {"type": "text_delta", "text": "a"},
+    }
+    events = [{"type": "message_start", "message": {}}, *[delta] * 5, {"type": "message_stop"}]
+    frames = [f"event: {each['type']}\n".encode() + frame(each) for each in events]
+    upstream.streams(*apart(*frames))
+    client = await proxy([str(notes), str(recorder)])
+    result = await client.post("/v1/messages", REQUEST | {"max_tokens": 9, "stream": True})
+    assert result.body == b"".join(frames)
+    assert notes.seen == ["message_start", "content_block_delta", "message_stop"]
+    await eventually(lambda: recorder.seen)
+    assert recorder.seen[0].stats.output_tokens == 5
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+async def test_tokens_are_translated_as_other_chunks_are(proxy, upstream, plugin, path):
+    reads_json = plugin(WANTS_ALL.replace("yield event", "event.json\n            yield event"))
+    call = {"index": 0, "id": "c", "function": {"name": "f", "arguments": "{}"}}
+    deltas = [{"reasoning": "r"}] * 3 + [{"reasoning_content": "s", "content": "a"}]
+    deltas += [{"content": '"\n'}] * 3 + [{"content": "b", "tool_calls": [call]}]
+    upstream.speaks = set()
+    upstream.streams(*map(chunk, deltas), FINISH, DONE)
+    asked = {"input": "a"} if path == "/v1/responses" else REQUEST | {"max_tokens": 9}
+    said = []
+    for plugins in ([], [str(reads_json)]):
+        result = await (await proxy(plugins)).post(path, asked | {"model": "m", "stream": True})
+        said.append([(each["type"], each.get("delta")) for each in result.events])
+    # Signatures hold the reply's id.
+    one, other = [[each for each in events if "signature" not in str(each)] for events in said]
+    assert one == other
+    assert str(one).count('"\\n') == 3

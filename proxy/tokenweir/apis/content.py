@@ -64,7 +64,7 @@ def is_blank(json: Any) -> bool:
 
 
 def _says_something(fields: dict[str, Any], apart_from: frozenset[str]) -> bool:
-    return any(
-        value is not None and name not in apart_from and (value or name not in _MAY_BE_EMPTY)
-        for name, value in fields.items()
-    )
+    for name, value in fields.items():
+        if value is not None and name not in apart_from and (value or name not in _MAY_BE_EMPTY):
+            return True
+    return False

@@ -1,5 +1,6 @@
 """What an API makes of a stream's events: pieces of text, and the progress of the reply."""
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -49,6 +50,12 @@ class Progress:
         self.tokens_by_choice: dict[int, int] = {}
         #: For an API whose events each report a part of the usage.
         self.usage: Json = {}
+
+
+@functools.lru_cache(maxsize=64)
+def is_delta(event_name: str | None) -> bool:
+    """Whether an event of Responses or Messages only adds to an item or block that is open."""
+    return event_name == "content_block_delta" or str(event_name).endswith(".delta")
 
 
 def by_index(json: Json) -> Owner:

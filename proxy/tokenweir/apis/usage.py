@@ -142,7 +142,10 @@ def input_in_headers(headers: Mapping[str, str]) -> int | None:
 
 def estimate_chunk(said: Any) -> int:
     """The tokens in a chunk's text, or in its delta."""
-    text = _text_in(said)
+    return estimate_text(_text_in(said))
+
+
+def estimate_text(text: str) -> int:
     if len(text) < SEVERAL_TOKENS:
         return 1
     return len(text.encode(errors="replace")) // BYTES_PER_TOKEN

@@ -15,11 +15,14 @@ from tokenweir.apis.endpoints import Endpoint, Target
 from tokenweir.util import jsonio
 
 Outcome = Literal["ok", "answered", "rejected", "failed", "cancelled"]
+_random_ends: list[str] = []
 
 
 def _new_id() -> str:
     """By the clock, since a counter would tell one client how many requests the others make."""
-    return f"{time.time_ns() // 1000:x}{os.urandom(4).hex()}"
+    if not _random_ends:  # A system call for each would be a sixtieth of a small request.
+        _random_ends.extend(os.urandom(1024).hex(" ", 4).split())
+    return f"{time.time_ns() // 1000:x}{_random_ends.pop()}"
 
 
 @dataclass(slots=True)

@@ -109,9 +109,10 @@ class Event(Payload):
     @property
     def is_error(self) -> bool:
         """Whether this event reports an error, in any server's spelling."""
-        if self.event == "error" or reports_error(self._peek()):
+        if self._event == "error" or reports_error(self._peek()):
             return True
-        return any(line.startswith(b"error:") for line in self._other_lines)
+        others = self._other_lines
+        return bool(others) and any(line.startswith(b"error:") for line in others)
 
     def __repr__(self) -> str:
         fields = {"data": self.data, "event": self.event, "id": self.id, "comments": self.comments}

@@ -73,19 +73,25 @@ class StreamReader:
         stages, writer, extra_usage = self._stages, self._writer, self._extra_usage
         see_token, now = self._meter.see_token, self.read_at
         for frame in frames:
-            if not isinstance(frame, bytes):
-                yield frame
-            elif (choice := see_token(frame, now)) is None:
-                yield Event._from_line(frame)
-            elif not (line := frame if extra_usage is None else extra_usage.hide_in_token(frame)):
-                if extra_usage and extra_usage.hide(event := Event._from_line(frame, choice)):
-                    yield event
-            elif self._is_bypassed:
-                writer.put_token(line)
+            event: Event | None = None
+            if isinstance(frame, bytes):
+                if (choice := see_token(frame, now)) is None:
+                    event = Event._from_line(frame)
+                elif not (line := extra_usage.hide_in_token(frame) if extra_usage else frame):
+                    assert extra_usage is not None
+                    extra_usage.hide(event := Event._from_line(frame, choice))
+                elif self._is_bypassed:
+                    writer.put_token(line)
+                else:
+                    event = Event._from_line(line, choice)
+            elif self._is_bypassed and self._meter.see_delta(frame, now):
+                writer.put(frame)
+            else:
+                event = frame
+            if event is None:
                 for comment in stages.comments:
                     if text := comment():
                         writer.put_comment(text)
                 continue
-            else:
-                yield Event._from_line(line, choice)
+            yield event
             self._is_bypassed = stages.may_be_bypassed and stages.are_bypassed()

@@ -89,7 +89,9 @@ class StreamWriter:
         """Whether there was something to write, and the client is keeping up."""
         if not self._pieces or self._timer is None:
             return False
-        self._last_with_data = data = self.take()
+        self._last_with_data = data = b"".join(self._pieces)
+        self._pieces.clear()
+        self._size = 0
         return self._send(data, now)
 
     @types.coroutine
@@ -194,7 +196,8 @@ class TranslatingWriter(StreamWriter):
         return self._size > _FULL
 
     def put_token(self, data: bytes) -> None:
-        self.put(Event._from_line(data))
+        if frames := self._translation.token_frames(data):
+            self._pieces.append(frames)
 
     async def finish(self, error: Reject | None, terminator: bytes) -> bytes:
         self.close()

@@ -2,10 +2,10 @@
 
 from tokenweir.apis import chat, usage
 from tokenweir.apis.chat import glance
-from tokenweir.apis.deltas import Progress
+from tokenweir.apis.deltas import Progress, is_delta
 from tokenweir.apis.prompts import choices_for_all_prompts
 from tokenweir.apis.shapes import api_of, carries_output
-from tokenweir.apis.usage import BYTES_PER_TOKEN, SEVERAL_TOKENS, Counts, estimate_chunk
+from tokenweir.apis.usage import BYTES_PER_TOKEN, SEVERAL_TOKENS, Counts, estimate_text
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net.event import Event
@@ -113,7 +113,7 @@ class TokenMeter:
                 chat.counts_beside_choice({"usage": chunk.usage, **timings}, progress)
             )
         elif len(text) >= SEVERAL_TOKENS:
-            stats.output_tokens += estimate_chunk(text) - 1
+            stats.output_tokens += estimate_text(text) - 1
         elif now is self._last_output_at and (gaps := self.gaps):
             # It came in the same read as the last, so its gap is zero.
             gaps.counts[0] += 1
@@ -122,6 +122,13 @@ class TokenMeter:
             return index
         self._time_output(now)
         return index
+
+    def see_delta(self, event: Event, now: float) -> bool:
+        """As `see_token`, for the APIs whose events are named."""
+        if not (self._stats.has_output and is_delta(event._event)) or "error" in event._peek():
+            return False
+        self.see_event(event, now)
+        return True
 
     def see_event(self, event: Event, now: float) -> None:
         json, output, counts = event._peek(), 0, None

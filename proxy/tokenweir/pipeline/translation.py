@@ -10,6 +10,7 @@ from typing import Any
 from tokenweir.apis.content import choices_of
 from tokenweir.apis.endpoints import classify
 from tokenweir.apis.translate.base import ChatServer, Translator
+from tokenweir.apis.translate.plain_token import feed_token
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.backends.embedded import Engine
 from tokenweir.backends.replica import Replica
@@ -58,10 +59,17 @@ class Translation:
             return b""
         if event._bytes is None:  # A comment, such as a plugin's metrics.
             return b"" if sse.is_keepalive(event) else event._encode()
+        if event.continues is not None:
+            return self.token_frames(event._bytes)
         if event.is_error:
             self._has_ended = True
             return self.translator.fail(502, event._peek() or event.data)
         return self.translator.feed(event._peek())
+
+    def token_frames(self, chunk: bytes) -> bytes:
+        """As `frames`, and quicker for a chunk that is likely to be a plain token."""
+        frames = None if self._has_ended else feed_token(self.translator, chunk)
+        return self.frames(Event._from_line(chunk)) if frames is None else frames
 
     async def last_frames(self, error: Reject | None) -> bytes:
         if self._has_ended:

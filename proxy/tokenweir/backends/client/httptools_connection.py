@@ -39,14 +39,17 @@ class Connection(asyncio.Protocol):
             lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
         )
         self._fields: list[tuple[str, str]] = []
-        #: While someone waits, it is shown what arrives, and says whether they may sleep on.
-        self.on_arrival: Callable[[], bool] | None = None
+        #: It is shown what arrives during a wait, which goes on if it uses that up.
+        self.uses_up: Callable[[bytes], bool] | None = None
+        #: What ended such a wait.
+        self.left: bytes | Exception | None = None
+        self._patience = 0.0
         self._waiter: asyncio.Future[None] | None = None
         self._is_paused = self._is_asked = self._is_ending = self._is_last = self._may_keep = False
         self._keep_for = KEEP_IDLE_CONNECTIONS
         #: Bytes that have arrived since the last were taken.
         self._unread = 0
-        self.deadline = Deadline(self.loop, self._expire)
+        self._deadline = Deadline(self.loop, self._expire)
         #: Of the present answer. The status is 0 until its head has come.
         self.status = 0
         self.head = Headers()
@@ -63,7 +66,8 @@ class Connection(asyncio.Protocol):
         """For more of the answer or the loss of the connection. None keeps the last deadline."""
         self._waiter = waiter = self.loop.create_future()
         if seconds is not None:
-            self.deadline.set(seconds)
+            self._patience = seconds
+            self._deadline.set(seconds)
         return waiter
 
     def take(self) -> bytes:
@@ -77,17 +81,17 @@ class Connection(asyncio.Protocol):
 
     def release(self, end_is_near: bool) -> None:
         """Keep the connection if it is clean, or soon will be."""
-        self._waiter = self.on_arrival = None
+        self._waiter = self.uses_up = self.left = None
         if self.is_lost:
             return
         if self.is_complete and self._may_keep and not self._transport.get_write_buffer_size():
             self._is_asked = self._is_ending = False
             self.take()
-            self.deadline.set(self._keep_for)
+            self._deadline.set(self._keep_for)
             self._on_free(self)
         elif end_is_near and not self.is_complete:
             self._is_ending = True
-            self.deadline.set(WAIT_FOR_END)
+            self._deadline.set(WAIT_FOR_END)
         else:
             self.abort()
 
@@ -104,7 +108,7 @@ class Connection(asyncio.Protocol):
     def _lose(self) -> None:
         if not self.is_lost:
             self.is_lost = True
-            self.deadline.close()
+            self._deadline.close()
             self._on_lost(self)
             self._wake()
 
@@ -133,10 +137,16 @@ class Connection(asyncio.Protocol):
                 self._transport.pause_reading()
         if self._is_ending and self.is_complete:
             return self.release(end_is_near=False)
-        waiter, on_arrival = self._waiter, self.on_arrival
-        if on_arrival is None or waiter is None or waiter.done() or not on_arrival():
-            self._wake()
-        return None
+        is_awaited = self._waiter is not None and not self._waiter.done()
+        if self.uses_up is not None and is_awaited and self.pieces and not self.is_complete:
+            try:
+                if self.uses_up(data := self.take()):
+                    self._deadline.at = self.loop.time() + self._patience
+                    return None
+                self.left = data
+            except Exception as error:
+                self.left = error
+        return self._wake()
 
     def eof_received(self) -> None:
         if self.status and not (
@@ -192,42 +202,28 @@ class HttptoolsResponse(UpstreamResponse):
                 return b""
             if connection.is_lost:
                 break
+            connection.uses_up = None
             await connection.wait(self._idle)
         if connection.timed_out:
             raise fell_silent(self._idle)
         raise self._interruption or StreamCut(BROKE_OFF)
 
     async def read_past(self, uses_up: Callable[[bytes], bool]) -> bytes:
-        connection, idle = self._connection, self._idle
-        kept: list[bytes | Exception] = []
-
-        def on_arrival() -> bool:
-            if connection.is_complete or not connection.pieces:
-                return False
-            try:
-                if uses_up(data := connection.take()):
-                    connection.deadline.set(idle)
-                    return True
-                kept.append(data)
-            except Exception as error:
-                kept.append(error)
-            return False
-
+        connection = self._connection
         while not (connection.is_complete or connection.is_lost or self._is_closed):
             if connection.pieces:
                 if not uses_up(data := connection.take()):
                     return data
                 continue
-            connection.on_arrival = on_arrival
-            try:
-                await connection.wait(idle)
-            finally:
-                if not self._is_closed:
-                    connection.on_arrival = None
-            if kept:
-                if isinstance(result := kept.pop(), Exception):
-                    raise result
-                return result
+            connection.uses_up = uses_up
+            await connection.wait(self._idle)
+            if self._is_closed:
+                break
+            left, connection.left, connection.uses_up = connection.left, None, None
+            if isinstance(left, Exception):
+                raise left
+            if left is not None:
+                return left
         return await self.read()
 
     @property

@@ -4,7 +4,7 @@ CONFIG ?= config.example.yaml
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run test test-interop test-lowest lint bench llama browser clean
+.PHONY: run test test-interop test-granite test-lowest lint bench llama browser clean
 
 run: .venv/embedded.installed
 	$(BIN)/tokenweir serve $(CONFIG) $(ARGS)
@@ -12,9 +12,15 @@ run: .venv/embedded.installed
 test: .venv/dev.installed
 	$(BIN)/python -m pytest --ignore=tests/interop $(ARGS)
 
-# Real servers and clients, installed into .tools. Needs npm, micromamba and a browser.
-test-interop: .venv/dev.installed $(addprefix .tools/,$(addsuffix .installed,llama redis dynamo clients aiperf node)) browser
-	$(BIN)/python -m pytest tests/interop $(ARGS)
+# Real servers and clients, installed into .tools. Needs npm, micromamba, a browser, and for
+# the agents `unshare` and `ip`.
+INTEROP := llama redis dynamo clients aiperf node agents agent-sdks
+test-interop: .venv/dev.installed $(INTEROP:%=.tools/%.installed) browser
+	$(BIN)/python -m pytest -m 'not granite' tests/interop $(ARGS)
+
+# The agents and their SDKs on the embedded engine, with a real model that calls tools.
+test-granite: .venv/dev.installed .tools/agents.installed .tools/agent-sdks.installed .tools/granite.gguf
+	$(BIN)/python -m pytest -m granite tests/interop $(ARGS)
 
 # The oldest release that pyproject.toml allows of each library, on tests that use every one.
 LOWEST_TESTS := $(addprefix tests/,$(addsuffix .py,plugins/test_cache plugins/test_otel \
@@ -140,5 +146,25 @@ browser:
 	cp $< .tools/node
 	npm install --silent --no-package-lock --prefix .tools/node
 	@touch $@
+
+.tools/agents.installed: tests/interop/agent_clients/package.json
+	@mkdir -p .tools/agents
+	cp $< .tools/agents
+	npm install --silent --no-package-lock --prefix .tools/agents
+	@touch $@
+
+.tools/agent-sdks.installed:
+	$(call environment,agent-sdks,anthropic==2.25.0 openai==3.77.0 openai-agents==0.30.0 pydantic-ai-slim==2.85.0)
+	@touch $@
+
+.tools/converter.installed:
+	@mkdir -p .tools
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/converter" --channel conda-forge \
+		python=3.11 pytorch-cpu=2.13 transformers=5.17 sentencepiece=0.2
+	@touch $@
+
+.tools/granite.gguf: | .venv/dev.installed .tools/converter.installed
+	$(BIN)/python tests/interop/agent_clients/convert_granite.py .tools/converter/bin/python $@.partial
+	mv $@.partial $@
 
 environment = $(PYTHON) -m venv .tools/$(1) && .tools/$(1)/bin/pip install --quiet --no-compile $(2)

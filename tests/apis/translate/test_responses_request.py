@@ -346,3 +346,12 @@ def test_any_damage_gives_a_request_or_a_400():
             refused += 1
         assert json.dumps(body) == before
     assert 500 < refused < 2900
+
+
+@pytest.mark.parametrize(
+    ("dialect", "last_role"), [("llamacpp", "user"), ("ollama", "user"), ("vllm", "assistant")]
+)
+def test_a_last_assistant_message_is_not_taken_for_a_prefill(dialect, last_role):
+    items = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Let me see."}]
+    messages = chat_request(ChatServer(dialect), input=items)["messages"]
+    assert (messages[:2], messages[-1]["role"]) == (items, last_role)

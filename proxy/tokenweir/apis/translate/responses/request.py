@@ -33,6 +33,9 @@ _SAME_IN_CHAT = (
 )
 # Other servers refuse these, or have no use for them.
 _FOR_OPENAI = ("user", "safety_identifier", "service_tier", "prompt_cache_retention")
+# These continue a last assistant message, where Responses begins a new one. Codex ends on one when
+# it asks again after a broken stream, and a model that finds it complete would say nothing.
+_PREFILLING = ("llamacpp", "ollama")
 _UNSUPPORTED = {
     "background": "",
     "conversation": "Use `previous_response_id`, or send the whole history in `input`.",
@@ -65,6 +68,8 @@ def translate(body: Json, server: ChatServer, is_lenient: bool, is_compaction: b
         history.chat.user([_ASK_FOR_SUMMARY])
     if not (messages := history.chat.finish()) and not is_lenient:
         raise FieldError("input", "must hold at least one message.")
+    if not is_lenient and server.dialect in _PREFILLING and messages[-1]["role"] == "assistant":
+        messages.append({"role": "user", "content": "Continue."})
     chat = {name: body[name] for name in _SAME_IN_CHAT if body.get(name) is not None}
     chat["messages"] = messages
     chat |= tools.chat_fields(body, server, is_lenient)

@@ -31,6 +31,12 @@ _ERROR_TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
+THREAD_NOT_FOUND = "thread_not_found"
+
+
+def recovery_hint(code: str | None) -> Json:
+    """With this in an error, Anthropic's SDKs send the whole history again, unasked."""
+    return {"details": {"error_code": code}} if code == THREAD_NOT_FOUND else {}
 
 
 class Messages(Api):
@@ -151,7 +157,7 @@ class Messages(Api):
     def error(self, error: Reject, request_headers: Container[str]) -> Json:
         usual = "api_error" if error.status >= 500 else "invalid_request_error"
         details = error.json["error"] | {"type": _ERROR_TYPES.get(error.status, usual)}
-        return {"type": "error", "error": details}
+        return {"type": "error", "error": details | recovery_hint(error.code)}
 
     def sample_request(self, prompt: str) -> Json:
         return {"messages": [{"role": "user", "content": prompt}], "max_tokens": 1024}

@@ -484,3 +484,11 @@ def test_any_damage_gives_a_request_or_a_400_and_never_changes_the_body():
             outcomes.add(refusal.status)
         assert json.dumps(body) == before
     assert outcomes == {200, 400}
+
+
+def test_a_new_thread_is_answered_and_its_next_turn_is_asked_for_whole():
+    assert chat(thread={"type": "create"}) == chat()
+    with pytest.raises(Reject) as caught:
+        chat(thread={"type": "continue", "previous_message_id": "msg_1"})
+    _, error, _ = MessagesTranslator({}, "r").error(400, caught.value.json)
+    assert json.loads(error)["error"]["details"] == {"error_code": "thread_not_found"}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tokenweir.apis.messages import recovery_hint
 from tokenweir.apis.translate.base import Json
 from tokenweir.apis.translate.chat_errors import Overflow, read_error
 
@@ -31,7 +32,8 @@ def messages_error(status: int, chat_error: Any, max_tokens: Any = None) -> tupl
     elif status < 400:
         status = 502
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return status, {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"type": kind, "message": message} | recovery_hint(error.code)
+    return status, {"type": "error", "error": details}
 
 
 def _overflow_message(overflow: Overflow, said: str, max_tokens: Any) -> str:

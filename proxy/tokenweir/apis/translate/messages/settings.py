@@ -3,6 +3,7 @@
 import hashlib
 import math
 
+from tokenweir.apis.messages import THREAD_NOT_FOUND
 from tokenweir.apis.translate.base import Json
 from tokenweir.apis.translate.messages.reading import (
     Mistake,
@@ -24,7 +25,6 @@ _UNSUPPORTED = {
     "container": "containers and skills",
     "mcp_servers": "calls to MCP servers",
     "compaction": "compaction by the server",
-    "thread": "stored conversations; send the whole history",
 }
 # Other APIs' fields, which a client would wrongly trust to shape the answer.
 _FOREIGN = {
@@ -44,6 +44,10 @@ def refuse_unsupported(body: Json) -> Json:
             raise unsupported(name, what)
     if (optional(body, "resumption", dict) or {}).get("token"):
         raise unsupported("resumption.token", "resuming a reply")
+    # The request that creates a thread holds the whole history, so it can be answered.
+    if (thread := optional(body, "thread", dict)) and thread.get("type") != "create":
+        problem = "no threads are stored for this model; send the whole history."
+        raise Mistake("thread", problem, THREAD_NOT_FOUND)
     for name, instead in _FOREIGN.items():
         if body.get(name):
             raise Mistake(name, f"is not a field of the Messages API; use {instead}.")

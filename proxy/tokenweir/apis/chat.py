@@ -200,6 +200,13 @@ def counts_beside_choice(chunk: Json, progress: Progress) -> Counts:
     return counts._replace(is_of_choice=True) if is_running else counts
 
 
+def without_identity(chunk: Any) -> Any:
+    """Without what every chunk repeats. Anything but a chunk is returned as it is."""
+    if isinstance(chunk, dict) and Chat.recognises(chunk):
+        return {name: value for name, value in chunk.items() if name not in _IDENTITY}
+    return chunk
+
+
 def _chunk_with(trail: Trail, text: str) -> Json:
     value: Any = text
     for holder, key in reversed(trail[1:]):

@@ -12,10 +12,6 @@ from tokenweir.plugin_host.chain import describe
 from tokenweir.plugin_host.hookspecs import HOOKS
 
 
-def describe_running(config: Config, devices: dict[str, str | None], url: str) -> str:
-    return f"tokenweir is serving on {url}/v1\n{describe_config(config, devices)}"
-
-
 def describe_config(config: Config, devices: dict[str, str | None] | None = None) -> str:
     lines = []
     for name, options in config.backends.items():

@@ -1,1 +1,1 @@
-"""The embedded engine. It runs in a child process; the proxy imports only `options`."""
+"""The embedded engine. It runs in a child process; the proxy imports none of it."""

@@ -20,7 +20,8 @@ from tokenweir.telemetry.metrics import only_of_key
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
 
-_OWN_PATHS = ("/health", "/v1/health", "/metrics")
+HEALTH_PATHS = ("/health", "/v1/health")
+_OWN_PATHS = (*HEALTH_PATHS, "/metrics")
 
 
 class App:

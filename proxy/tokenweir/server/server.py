@@ -15,7 +15,7 @@ from tokenweir.pipeline.services import Services
 from tokenweir.process import tuning
 from tokenweir.process.watchdog import watchdog
 from tokenweir.server import listener
-from tokenweir.server.app import App
+from tokenweir.server.app import HEALTH_PATHS, App
 from tokenweir.util.errors import Reject, StartupError
 
 log = logging.getLogger("tokenweir")
@@ -56,7 +56,7 @@ class Server:
     def _app_for(self, request: web.BaseRequest) -> App:
         """A key that a reload revokes, adds or changes does not wait for its models to load."""
         old, new = self.app, self._prepared
-        if new is None or not new.config.keys or request.path in ("/health", "/v1/health"):
+        if new is None or not new.config.keys or request.path in HEALTH_PATHS:
             return old
         is_unchanged = old.config.keys and _key_of(request, old) == _key_of(request, new)
         return old if is_unchanged else new

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from tokenweir.config.describe import describe_config, describe_running
+from tokenweir.config.describe import describe_config
 from tokenweir.config.model import Config
 from tokenweir.config.source import ConfigSource
 from tokenweir.pipeline.services import Services
@@ -96,7 +96,8 @@ async def _serve(source: ConfigSource, watch: bool, inspector_port: int | None) 
             notices.append(stack.enter_context(site.announced()))
         with watchdog.interruptible(math.inf):
             devices = await host.start()
-        print(describe_running(config, devices, host.url), *notices, sep="\n", flush=True)
+        serving = f"tokenweir is serving on {host.url}/v1"
+        print(serving, describe_config(config, devices), *notices, sep="\n", flush=True)
         del config  # Or its plugins would stay in memory after a reload.
         watchdog.note_started()
         tuning.note_started()

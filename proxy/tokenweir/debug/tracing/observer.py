@@ -145,8 +145,8 @@ class TracingObserver(Observer):
         if is_json:
             tracer.credit_core("adds", tracer.state._replace(body=data))
         shown = sent.copy()
-        if replica._api_key and target.endpoint == "messages":
-            shown.setdefault("x-api-key", MASK)
+        if replica._api_key and target.api.key_header:
+            shown.setdefault(target.api.key_header, MASK)
         replica.add_own_headers(shown)
         # Any header that the config gave may be a credential, whatever it is called.
         for name in {*replica.headers, *(name for name in shown if name not in sent)}:

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any, NamedTuple
 
+from tokenweir.apis.chat import without_identity
 from tokenweir.apis.deltas import Piece
 from tokenweir.apis.shapes import Assembler, read_event
 from tokenweir.debug.tracing.diff import add_changes, compare_values
@@ -21,7 +22,6 @@ _MOST_CHARACTERS = 256 * 1024
 _MOST_HELD = 4096
 _MOST_ASSEMBLED = 8 * 2**20
 _SAMPLES = 3
-_ENVELOPE = ("id", "object", "created", "model", "system_fingerprint")
 
 
 class _Seen(NamedTuple):
@@ -118,7 +118,8 @@ class Tap:
             changes = compare_values(_content(entered.frame), _content(frame), display, label)
             self._samples += itertools.islice(changes, display.limits.changes)
         else:
-            shown = display.json(_gist(_content(entered.frame if entered else frame or b"")))
+            content = _content(entered.frame if entered else frame or b"")
+            shown = display.json(without_identity(content))
             self._samples.append(Change(label, *((shown, None) if entered else (None, shown))))
 
     def report(self, is_over: bool) -> None:
@@ -187,10 +188,3 @@ def _content(frame: bytes) -> Any:
     fields = {"comments": event.comments, "event": name, "id": event.id, "data": data}
     fields = {name: value for name, value in fields.items() if value}
     return data if fields.keys() == {"data"} else fields
-
-
-def _gist(content: Any) -> Any:
-    """Without what every chunk repeats."""
-    if isinstance(content, dict) and "choices" in content:
-        return {name: value for name, value in content.items() if name not in _ENVELOPE}
-    return content

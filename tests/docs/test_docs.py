@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import re
 import shutil
+import tomllib
 from pathlib import Path
 
 import aiohttp
@@ -128,3 +129,21 @@ def test_the_sample_rewrite_works():
 def test_the_plugins_shown_are_the_examples(page, file):
     shown = ast.parse(blocks("python", PAGES[page])[0])
     assert ast.dump(shown) == ast.dump(ast.parse((EXAMPLES / file).read_text()))
+
+
+# The tutorial's paths are in the reader's own project.
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"tutorial.md"}))
+def test_the_source_paths_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", PAGES[page])
+    roots = (ROOT, ROOT / "proxy/tokenweir")
+    assert not [path for path in paths if not any((root / path).exists() for root in roots)]
+
+
+def test_the_folder_tree_is_in_the_order_that_the_linter_enforces():
+    tree = blocks("text", PAGES["architecture.md"])[0]
+    linter = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    for depth, contract in enumerate(linter["contracts"], 1):
+        folder = ROOT / "proxy" / contract["containers"][0].replace(".", "/")
+        names = [name for layer in contract["layers"] for name in layer.split(" | ")]
+        shown = re.findall(rf"^ {{{2 * depth}}}(\w+)/", tree, re.MULTILINE)
+        assert shown == [name for name in names if (folder / name).is_dir()]

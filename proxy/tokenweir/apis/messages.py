@@ -20,7 +20,7 @@ _BLOCK_DELTAS: dict[Kind, tuple[str, str]] = {
     "arguments": ("input_json_delta", "partial_json"),
 }
 _SHARED_BY_TOOLS = ("name", "description", "strict")
-_ERROR_TYPES = {
+ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
     403: "permission_error",
@@ -156,7 +156,7 @@ class Messages(Api):
 
     def error(self, error: Reject, request_headers: Container[str]) -> Json:
         usual = "api_error" if error.status >= 500 else "invalid_request_error"
-        details = error.json["error"] | {"type": _ERROR_TYPES.get(error.status, usual)}
+        details = error.json["error"] | {"type": ERROR_TYPES.get(error.status, usual)}
         return {"type": "error", "error": details | recovery_hint(error.code)}
 
     def sample_request(self, prompt: str) -> Json:

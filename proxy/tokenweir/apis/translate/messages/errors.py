@@ -2,23 +2,11 @@
 
 from typing import Any
 
-from tokenweir.apis.messages import recovery_hint
+from tokenweir.apis.messages import ERROR_TYPES, recovery_hint
 from tokenweir.apis.translate.base import Json
 from tokenweir.apis.translate.chat_errors import Overflow, read_error
 
-_TYPES = {
-    401: "authentication_error",
-    402: "billing_error",
-    403: "permission_error",
-    404: "not_found_error",
-    408: "timeout_error",
-    409: "conflict_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-    504: "timeout_error",
-    529: "overloaded_error",
-}
+_TYPES = ERROR_TYPES | {408: "timeout_error", 409: "conflict_error"}
 
 
 def messages_error(status: int, chat_error: Any, max_tokens: Any = None) -> tuple[int, Json]:

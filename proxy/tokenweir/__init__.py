@@ -20,6 +20,7 @@ __all__ = [
     "TextPlugin",
     "TokenBypass",
     "TokenMetrics",
+    "TranslationEdits",
     "carries_output",
     "choices_of",
     "counter",
@@ -28,6 +29,7 @@ __all__ = [
     "hookimpl",
     "is_blank",
     "request_texts",
+    "without_billing_line",
 ]
 
 if TYPE_CHECKING:
@@ -35,10 +37,12 @@ if TYPE_CHECKING:
     from tokenweir.apis.endpoints import Endpoint
     from tokenweir.apis.shapes import Assembler, carries_output
     from tokenweir.apis.texts import Text
+    from tokenweir.apis.translate.messages import without_billing_line
     from tokenweir.core.exchange import Backend, Exchange, Stats
     from tokenweir.core.reply import Reply
     from tokenweir.core.token_bypass import TokenBypass
     from tokenweir.net.event import Event
+    from tokenweir.pipeline.translation_edits import TranslationEdits
     from tokenweir.plugin_host.hookspecs import hookimpl
     from tokenweir.telemetry.metric_comment import TokenMetrics
     from tokenweir.telemetry.metrics import counter, gauge, histogram
@@ -53,6 +57,8 @@ else:
         "tokenweir.apis.texts": ["Text"],
         "tokenweir.apis.content": ["choices_of", "is_blank"],
         "tokenweir.apis.endpoints": ["Endpoint"],
+        "tokenweir.apis.translate.messages": ["without_billing_line"],
+        "tokenweir.pipeline.translation_edits": ["TranslationEdits"],
         "tokenweir.util.errors": ["Reject", "StreamCut"],
         "tokenweir.net.event": ["Event"],
         "tokenweir.core.exchange": ["Backend", "Exchange", "Stats"],

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tokenweir import Endpoint, Event, Exchange, Reject, Reply, hookimpl
+from tokenweir import Endpoint, Event, Exchange, Reject, Reply, TranslationEdits, hookimpl
 from tokenweir_plugins._extension_fields import openai_endpoint
 from tokenweir_plugins._off_loop import in_thread_if_large
 from tokenweir_plugins.filter_fields import typed_events
@@ -56,9 +56,23 @@ class FilterFields:
             filters.append(_Filter("keep", paths, endpoint))
         if self.drop and (paths := _for_exchange(self.drop, exchange)):
             filters.append(_Filter("drop", paths, endpoint))
-        if paths := self._requested(exchange):
+        if exchange.client_endpoint != exchange.endpoint:
+            self._filter_translation(exchange)
+        elif paths := self._requested(exchange):
             filters.append(_Filter("flat" if endpoint in _NATIVE else "keep", paths, endpoint))
         return filters
+
+    def _filter_translation(self, exchange: Exchange) -> None:
+        """The hooks see chat, but these paths are those of the client's API."""
+        endpoint, edits = exchange.client_endpoint, TranslationEdits.of(exchange)
+        wanted: list[tuple[Literal["keep", "drop"], list[str] | None]] = [
+            ("keep", self.keep.get(endpoint) if isinstance(self.keep, dict) else None),
+            ("drop", self.drop.get(endpoint) if isinstance(self.drop, dict) else None),
+            ("keep", self._requested(exchange)),
+        ]
+        for each in [_Filter(action, paths, endpoint) for action, paths in wanted if paths]:
+            edits.reply.append(each.whole_off_loop)
+            edits.event.append(each.chunk)
 
     def _requested(self, exchange: Exchange) -> list[str]:
         # Looked for in every hook: an earlier plugin may have answered before our on_request.
@@ -73,7 +87,7 @@ class FilterFields:
 
 async def _filter_whole(filters: list["_Filter"], reply: Reply) -> None:
     for each in filters:
-        reply.json = await in_thread_if_large(reply.json, functools.partial(each.whole, reply.json))
+        reply.json = await each.whole_off_loop(reply.json)
 
 
 async def _filtered(filters: list["_Filter"], events: AsyncIterator[Event]) -> AsyncIterator[Event]:
@@ -101,6 +115,9 @@ class _Filter:
             found = {path: look_up(json, split(path, json)) for path in self._paths}
             return {path: value for path, value in found.items() if value is not MISSING}
         return self._apply(json, None)
+
+    async def whole_off_loop(self, json: Any) -> Any:
+        return await in_thread_if_large(json, functools.partial(self.whole, json))
 
     def chunk(self, json: dict[str, Any]) -> Any:
         if self._endpoint in _NATIVE and not _is_openai_style(json):

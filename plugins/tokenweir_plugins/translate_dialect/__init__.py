@@ -1,7 +1,8 @@
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-from tokenweir import Exchange, Reject, hookimpl
+from tokenweir import Backend, Exchange, Reject, TranslationEdits, hookimpl, without_billing_line
 from tokenweir_plugins._extension_fields import EXTENSION_FIELDS, GUIDES, is_off
 from tokenweir_plugins._off_loop import in_thread_if_large
 from tokenweir_plugins.translate_dialect.constraints import (
@@ -17,6 +18,7 @@ from tokenweir_plugins.translate_dialect.tool_choice import adapt_tool_choice
 # These may need translating whatever their value is.
 _RESPELT = frozenset({*EXTENSION_FIELDS, *PLAIN_FIELDS, "structured_outputs", "response_format"})
 _RESPELT |= {"max_completion_tokens", "n_predict", *FORMAT_HOLDERS.values()}
+_SELF_HOSTED = frozenset(KNOWN_DIALECTS) - {"openai"}
 _WATCHED = _RESPELT | AT_RISK | {"tool_choice"}
 
 
@@ -29,31 +31,51 @@ class TranslateDialect:
         body, backend = exchange.body, exchange.backend
         # What llama.cpp has as its native endpoints is, for this purpose, a form of completions.
         endpoint = "completions" if exchange.endpoint == "native" else exchange.endpoint
-        if not exchange.generates or backend is None or not _depends_on_server(body, endpoint):
+        if backend is None:
             return
-        constraints = constraints_in(body, endpoint)
-        # An API's own fields go to a server that cannot be identified, since most have them.
-        at_stake = [each.field for each in constraints if each.is_an_extension]
-        at_stake += [name for name in LENGTHS if body.get(name)]
-        dialect = await backend.identify(insist=bool(at_stake or body.get("repetition_penalty")))
-        if dialect is None and at_stake:
-            message = (
-                f"Backend {backend.name} did not say what server it is, so {at_stake[0]} "
-                "might be ignored. Try again, or set the backend's `dialect`."
-            )
-            raise Reject(message, 503, at_stake[0], "dialect_unknown")
-        if dialect not in KNOWN_DIALECTS:
-            for name in GUIDES:
-                if body.get(name) is not None and is_off(name, body[name]):
-                    del body[name]
+        if backend.is_translated:
+            if exchange.generates:
+                TranslationEdits.of(exchange).request.append(
+                    functools.partial(_adapt, backend, "chat")
+                )
             return
-        request = Request(body, endpoint, backend.name, dialect)
-        adapt_fields(request)
-        adapt_tool_choice(request)
-        await in_thread_if_large(
-            [each.value for each in constraints if each.is_an_extension],
-            lambda: respell(request, constraints),
+        is_messages = endpoint == "messages" or exchange.path.endswith("/messages/count_tokens")
+        if (
+            is_messages
+            and (stripped := without_billing_line(body)) is not body
+            and await backend.identify(insist=False) in _SELF_HOSTED
+        ):
+            exchange.body = body = stripped
+        if exchange.generates and _depends_on_server(body, endpoint):
+            await _adapt(backend, endpoint, body)
+
+
+async def _adapt(backend: Backend, endpoint: str, body: dict[str, Any]) -> None:
+    if not _depends_on_server(body, endpoint):
+        return
+    constraints = constraints_in(body, endpoint)
+    # An API's own fields go to a server that cannot be identified, since most have them.
+    at_stake = [each.field for each in constraints if each.is_an_extension]
+    at_stake += [name for name in LENGTHS if body.get(name)]
+    dialect = await backend.identify(insist=bool(at_stake or body.get("repetition_penalty")))
+    if dialect is None and at_stake:
+        message = (
+            f"Backend {backend.name} did not say what server it is, so {at_stake[0]} "
+            "might be ignored. Try again, or set the backend's `dialect`."
         )
+        raise Reject(message, 503, at_stake[0], "dialect_unknown")
+    if dialect not in KNOWN_DIALECTS:
+        for name in GUIDES:
+            if body.get(name) is not None and is_off(name, body[name]):
+                del body[name]
+        return
+    request = Request(body, endpoint, backend.name, dialect)
+    adapt_fields(request)
+    adapt_tool_choice(request)
+    await in_thread_if_large(
+        [each.value for each in constraints if each.is_an_extension],
+        lambda: respell(request, constraints),
+    )
 
 
 def _depends_on_server(body: dict[str, Any], endpoint: str) -> bool:

@@ -3,7 +3,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from tokenweir import Exchange, Reject, hookimpl
+from tokenweir import Exchange, Reject, TranslationEdits, hookimpl
 from tokenweir_plugins._extension_fields import object_at, openai_endpoint
 from tokenweir_plugins.validate.checker import SchemaCheck
 from tokenweir_plugins.validate.keywords import Schema
@@ -40,6 +40,11 @@ class Validate:
             self._checks[endpoint] = [SchemaCheck("limits", schema)]
             if own := own_schemas.get(endpoint):
                 self._checks[endpoint].append(SchemaCheck("schema", own))
+        # A translation has fields that `strict` would refuse, and that no client chose to send.
+        self._for_translations = self
+        if self.strict:
+            self._for_translations = Validate(False, self.limits, self.schema, self.roles)
+        self._judges_clients_body = self.strict or not own_schemas.keys() <= {*_TAKE_ONE_SCHEMA}
         for path, endpoint in _PARTIAL.items():
             required = [name for name in schemas[endpoint]["required"] if name == "messages"]
             schema = schemas[endpoint] | {"required": required, "additionalProperties": True}
@@ -50,10 +55,16 @@ class Validate:
         endpoint = openai_endpoint(exchange)
         if endpoint in ("responses", "tokenize"):
             endpoint = next(filter(exchange.path.lower().endswith, _PARTIAL), endpoint)
+        if exchange.client_endpoint == exchange.endpoint:
+            return await self._check(endpoint, exchange.body)
+        if self._judges_clients_body and (sent := TranslationEdits.of(exchange).client_body):
+            await self._check(exchange.client_endpoint, sent)
+        return await self._for_translations._check(endpoint, exchange.body)
+
+    async def _check(self, endpoint: str, body: dict[str, Any]) -> None:
         checks = self._checks.get(endpoint)
         if checks is None:
             return
-        body = exchange.body
         for check in checks:
             if not check.surely_accepts(body):
                 # In a thread: on a long conversation this takes long enough to stall other streams.

@@ -22,7 +22,7 @@ _RESPONSES_FIELDS = (
     *("access_programs", "background_options", "client_metadata", "context_management"),
     *("conversation", "image", "moderation", "prompt", "prompt_cache_key", "prompt_cache_options"),
     *("prompt_cache_retention", "safety_identifier", "service_tier", "storage_routing"),
-    "truncation",
+    *("truncation", "tokenweir_history"),  # The proxy adds the last, and refuses a client's.
 )
 _MESSAGES_FIELDS = (
     *("cache_control", "container", "context_management", "inference_geo", "mcp_servers"),

@@ -50,11 +50,13 @@ class Target:
     passthrough: bool = False
     #: The id of the stored response or conversation that the path names.
     stored_id: str | None = None
+    #: Whether the plugins rewrote that response's texts before it was stored.
+    is_rewritten: bool = False
 
     @functools.cached_property
     def api(self) -> Api:
         if self.stored_id is not None:
-            return Stored(self.path, replies_in_json=not self.passthrough)
+            return Stored(self.path, not self.passthrough, self.is_rewritten)
         return APIS[self.endpoint](self.path)
 
     @functools.cached_property

@@ -5,12 +5,15 @@ Servers take one API's members on another's path, so these go by the members tha
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tokenweir.apis.translate.messages.cleanup import strip_billing_line
 from tokenweir.apis.usage import as_count
 
 SYSTEM_ROLES = ("system", "developer")
+# Claude Code's, Codex's, and those of other agents.
+_SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-session-id")
 _PROMPT_CHARACTERS = 512
 _CHARACTERS_A_TOKEN = 4
 _MOST_CHOICES = 128
@@ -49,10 +52,13 @@ def estimate_prompt(body: dict[str, Any], names: Iterable[str]) -> int:
     return -(-characters // _CHARACTERS_A_TOKEN)
 
 
-def conversation_digest(body: dict[str, Any]) -> bytes | None:
+def conversation_digest(body: dict[str, Any], headers: Mapping[str, str]) -> bytes | None:
     """A digest of what stays the same from turn to turn, and differs between conversations."""
     turns = body.get("messages") or body.get("input") or body.get("prompt")
-    if isinstance(named := body.get("prompt_cache_key"), str) and named:
+    named = body.get("prompt_cache_key") or next(
+        filter(None, map(headers.get, _SESSION_HEADERS)), None
+    )
+    if isinstance(named, str):
         texts = [named]
     elif not turns:
         return None
@@ -76,4 +82,4 @@ def _text(value: Any) -> str:
         return _text(value.get("content") or value.get("text"))
     if isinstance(value, list):
         return "".join(map(_text, value))
-    return value if isinstance(value, str) else ""
+    return strip_billing_line(value) if isinstance(value, str) else ""

@@ -8,6 +8,7 @@ from tokenweir.apis.base import Api, Call, Json, Split, in_one_piece
 from tokenweir.apis.deltas import SEQUENCE_NUMBER, Piece, Reading, only
 from tokenweir.apis.texts import Kind, Text, texts_under
 from tokenweir.apis.translate.base import Translator
+from tokenweir.net import sse
 from tokenweir.net.event import Event
 from tokenweir.util.errors import Reject
 
@@ -99,6 +100,19 @@ class Responses(Api):
             Event(json={**event, SEQUENCE_NUMBER: number}, event=event["type"])
             for number, event in enumerate(_events(reply, split))
         ]
+
+    def keepalive(self, last_sent: bytes) -> bytes | None:
+        """None before `response.created`, which OpenAI's SDKs take only as the first event."""
+        events = sse.Framer(len(last_sent)).feed(last_sent)
+        last = next((json for event in reversed(events) if (json := event._peek())), None)
+        if not last or last.get("type") in (*self.last_events, "response.failed", "error"):
+            return None
+        if last.get("type") in ("response.created", "response.in_progress"):
+            json = last | {"type": "response.in_progress"}
+        else:
+            # As OpenAI sends it. Some clients fail on it, so it is only the second choice.
+            json = {"type": "keepalive", SEQUENCE_NUMBER: last.get(SEQUENCE_NUMBER, 0)}
+        return Event(json=json, event=json["type"])._encode()
 
     def error_event(self, error: Reject, last_sent: bytes) -> Event:
         # The AI SDK takes the event only with a number, and with a code that is text.

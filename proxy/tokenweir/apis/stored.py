@@ -3,16 +3,22 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from tokenweir.apis.base import Json
 from tokenweir.apis.other import Other
 from tokenweir.apis.responses import Responses
+from tokenweir.apis.texts import Text
 from tokenweir.net.event import Event
 from tokenweir.util.errors import Reject
 
 
 class Stored(Other):
-    def __init__(self, path: str, replies_in_json: bool) -> None:
+    def __init__(self, path: str, replies_in_json: bool, is_rewritten: bool) -> None:
         super().__init__(path)
         self.replies_in_json = replies_in_json
+        self._is_rewritten = is_rewritten
+
+    def generated_texts(self, json: Any) -> tuple[list[Json], list[Text]]:
+        return ([], []) if self._is_rewritten else super().generated_texts(json)
 
     def error_event(self, error: Reject, last_sent: bytes) -> Event:
         # A stored response can be fetched as a stream too.

@@ -1,11 +1,11 @@
 """The order in which a backend's replicas are offered a request."""
 
 import hashlib
-from typing import Any
 
 from tokenweir.apis.prompts import conversation_digest
 from tokenweir.backends.replica import Replica
 from tokenweir.config.model import Balance
+from tokenweir.core.exchange import Exchange
 
 # A replica is overloaded when it has this much more to do than the least busy one.
 _SPILL_RATIO, _SPILL_MARGIN = 1.5, 4
@@ -16,8 +16,10 @@ class Balancer:
         self._balance = balance
         self._turn = -1
 
-    def order(self, replicas: list[Replica], body: dict[str, Any]) -> list[Replica]:
-        if self._balance == "prefix" and (conversation := conversation_digest(body)):
+    def order(self, replicas: list[Replica], exchange: Exchange) -> list[Replica]:
+        if self._balance == "prefix" and (
+            conversation := conversation_digest(exchange.body, exchange.headers)
+        ):
             return _by_affinity(replicas, conversation)
         self._turn = turn = (self._turn + 1) % len(replicas)
         in_turn = replicas[turn:] + replicas[:turn]

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from tokenweir.apis.tokenize import COUNT_CHAT
 from tokenweir.backends.client.http_client import HttpClient
 from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
 from tokenweir.backends.health import Health
@@ -62,7 +63,7 @@ class Engine(Replica):
         body: bytes | Upload,
         patience: float | None = None,
     ) -> UpstreamResponse:
-        if method != "POST" or path not in ENDPOINTS:
+        if method != "POST" or (path not in ENDPOINTS and path != COUNT_CHAT):
             return await self._answer_unloaded(method, path)
         try:
             return await self._post(path, sent, body)

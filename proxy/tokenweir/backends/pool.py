@@ -15,6 +15,7 @@ from tokenweir.backends.replica import Replica
 from tokenweir.config.engine import EngineOptions
 from tokenweir.config.mock import MockOptions
 from tokenweir.config.model import Config, UpstreamOptions
+from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.hub.hub import Hub
 from tokenweir.net.headers import Headers
@@ -124,11 +125,6 @@ class Pool:
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.gather(*(replica.close() for replica in self.replicas + self._leaving))
 
-    @property
-    def spokesman(self) -> Replica:
-        """The replica to ask about the backend."""
-        return next((each for each in self.replicas if each.health.is_up), self.replicas[0])
-
     def serves(self, model: str) -> bool:
         return model in self.declared_models or model in self.listed_models
 
@@ -137,8 +133,8 @@ class Pool:
         names = (model, f"{model}:latest", f"models/{model}")
         return next((name for name in names if self.serves(name)), None)
 
-    def in_order(self, replicas: list[Replica], body: dict[str, Any]) -> list[Replica]:
-        return self._balancer.order(replicas, body) if len(replicas) > 1 else replicas
+    def in_order(self, replicas: list[Replica], exchange: Exchange) -> list[Replica]:
+        return self._balancer.order(replicas, exchange) if len(replicas) > 1 else replicas
 
     async def models(self, client: Headers) -> list[dict[str, Any]]:
         """What the healthy replicas list now, and what the config says that they have."""

@@ -130,11 +130,17 @@ class Replica:
         body: bytes | Upload,
         patience: float | None = None,
     ) -> UpstreamResponse:
-        """In Anthropic's way only after a refusal: to that, some gateways list other things."""
+        """In the other API's way only after a refusal, since gateways may list other things."""
         again = sent.copy()
         answer = await self._request(method, path, query, sent, body, patience)
-        may_try = self.holds_key and "anthropic-version" not in sent and isinstance(body, bytes)
-        if not (may_try and answer.status in (400, 401, 403)):
+        if answer.status not in (400, 401, 403) or not isinstance(body, bytes):
+            return answer
+        is_anthropics_key = "x-api-key" in sent and "Authorization" not in sent
+        if is_anthropics_key and not (self.holds_key or self._is_like_anthropic):
+            answer.close()
+            headers.offer_key_as_bearer(again)
+            return await self._request(method, path, query, again, body, patience)
+        if not self.holds_key or "anthropic-version" in sent:
             return answer
         answer.close()
         again["anthropic-version"] = _ANTHROPIC_VERSION

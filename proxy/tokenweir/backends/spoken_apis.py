@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
 
@@ -12,6 +13,8 @@ from tokenweir.util.errors import Failure
 log = logging.getLogger("tokenweir")
 # A server can be swapped between two requests with no outage that we notice.
 _TRUST_ANSWER = 60.0
+# Not a list of paths that has /v1/models in it.
+_ABOUT_A_MODEL = re.compile(rb"(?<!/)model", re.IGNORECASE)
 
 
 class SpokenApis:
@@ -40,6 +43,10 @@ class SpokenApis:
                 await self._ask(endpoint, path, client)
         return self._found.get(endpoint)
 
+    def known(self, endpoint: str) -> bool | None:
+        """What the server last said, however long ago."""
+        return self.declared.get(endpoint, self._found.get(endpoint))
+
     def forget(self) -> None:
         """The server has been away, and may have come back as another."""
         self._asked_at = dict.fromkeys(self._asked_at, -_TRUST_ANSWER)
@@ -52,21 +59,23 @@ class SpokenApis:
         # The next client's key may be better, so that one does not share this result.
         if reply is None or reply.status not in (401, 403) or endpoint in self._found:
             self._asked_at[endpoint] = time.monotonic()
-        if reply is None or (is_spoken := _shows_a_route(reply)) is None:
+        if reply is None or (is_spoken := shows_a_route(reply)) is None:
             return
+        if is_spoken and endpoint in self._found and not reply._peek():
+            return  # A gateway's page, about this client's headers perhaps, proves no change.
         if not is_spoken and self._found.get(endpoint) is not False:
             log.info("%s has no %s, so those requests are translated to chat", self._name, path)
         self._found[endpoint] = is_spoken
 
 
-def _shows_a_route(reply: Reply) -> bool | None:
+def shows_a_route(reply: Reply) -> bool | None:
     """A server that has the path finds fault with the empty request."""
     status = reply.status
-    if status in (401, 403, 408, 429) or status > 501:
+    if status in (401, 403, 407, 408, 429, 431) or 300 <= status < 400 or status > 501:
         return None
     if status == 404:
         # Gateways look for the request's model before anything else.
-        return bool(reply._peek()) and b"model" in (reply._bytes or b"").lower()
+        return bool(reply._peek()) and bool(_ABOUT_A_MODEL.search(reply._bytes or b""))
     if status < 400:
         # Some answer every path: with a web page, or as LM Studio does, with an error and a 200.
         return bool(reply._peek()) and not reply.is_error

@@ -6,6 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
+from tokenweir.apis.tokenize import COUNT_CHAT
 from tokenweir.config.engine import CLIENT_HEADER, ENDPOINTS
 from tokenweir.engine.clients import Client, Clients
 from tokenweir.engine.endpoints.embed import Embedder
@@ -15,6 +16,7 @@ from tokenweir.engine.grammar.matcher import STACK_SIZE
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
 
+_ENDPOINTS = ENDPOINTS | {COUNT_CHAT: "tokenize"}
 _LONG_BODY = 4096
 _SLOW_TO_PREPARE = frozenset({*CONSTRAINT_FIELDS, "structured_outputs", "tools", "functions"})
 _PREPARE_SECONDS = 60
@@ -49,7 +51,13 @@ class Api:
         size = _BYTES_A_REQUEST + _BYTES_A_BODY_BYTE * (http.content_length or 0)
         try:
             with self._clients.admit(http.headers.get(CLIENT_HEADER, ""), size) as client:
-                order = await self._prepare(await http.content.read(), ENDPOINTS[http.path], client)
+                order = await self._prepare(
+                    await http.content.read(), _ENDPOINTS[http.path], client
+                )
+                if isinstance(order, int):
+                    return _json_response(
+                        {"object": "response.input_tokens", "input_tokens": order}
+                    )
                 answer: web.StreamResponse | dict[str, Any]
                 answer = await self._service.answer(http, order, client)
         except Reject as refusal:
@@ -63,7 +71,7 @@ class Api:
             does = "makes embeddings" if endpoint != "embeddings" else "generates text"
             message = f"This model {does}, and cannot answer on the {endpoint} endpoint."
             raise Reject(message, param="model", code="unsupported_parameter")
-        prepare = self._service.prepare
+        prepare = self._service.count if endpoint == "tokenize" else self._service.prepare
         if len(data) <= _LONG_BODY and _SLOW_TO_PREPARE.isdisjoint(body := jsonio.loads(data)):
             return prepare(body, endpoint)
         try:

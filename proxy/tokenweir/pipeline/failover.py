@@ -85,6 +85,7 @@ class Failover:
         route: Route,
         metrics: Metrics,
         home: Home | None = None,
+        is_unsure: bool = False,
     ) -> None:
         """`home` is the only place that can answer, if there is one."""
         self.forwarder = forwarder
@@ -92,10 +93,12 @@ class Failover:
         self._router = router
         self._metrics = metrics
         self._stops = stops = [home.destination] if home else route.destinations
-        #: The one that the chain's API was chosen for.
-        self._first = None if exchange._rerouted_to or home else stops[0]
+        #: The one that the chain's API should have been chosen for, had it said what it speaks.
+        self._unsure = stops[0] if is_unsure and not (exchange._rerouted_to or home) else None
         target = exchange._target
-        if len(stops) > 1 and target.wire_path not in ENDPOINTS and not target.api.translator:
+        if len(stops) > 1 and not (
+            target.wire_path in ENDPOINTS or target.api.translator or exchange._client_target
+        ):
             # An embedded fallback's refusal would hide the real failure, and stop clients retrying.
             fallbacks = [stop for stop in stops[1:] if not router.pools[stop.backend].is_embedded]
             self._stops = stops = [stops[0], *fallbacks]
@@ -209,7 +212,7 @@ class Failover:
             # Counted from now, so that requests which arrive together spread over the replicas.
             replica.in_flight += 1
             try:
-                attempt = self.forwarder.attempt(replica, stop is self._first, has_fallback)
+                attempt = self.forwarder.attempt(replica, stop is self._unsure, has_fallback)
                 answer = await (self._watched(attempt) if replica.health.is_checked else attempt)
             finally:
                 replica.in_flight -= 1
@@ -245,7 +248,7 @@ class Failover:
         if self.attempts:
             self._restore_request()
             self._metrics.retries[pool.name,] += 1
-        replicas, choice = pool.in_order(self._left(stop, pool), exchange.body), 0
+        replicas, choice = pool.in_order(self._left(stop, pool), exchange), 0
         if len(replicas) > 1 and chain.steps["on_pick"]:
             choice = await chain.pick(exchange, list(map(self.forwarder.describe, replicas)))
         self._tried.add((stop, replicas[choice]))

@@ -8,9 +8,8 @@ from urllib.parse import quote
 
 from aiohttp import hdrs, web
 
-from tokenweir.apis.endpoints import Target, usual_path
+from tokenweir.apis.endpoints import Target
 from tokenweir.apis.translate.base import Json
-from tokenweir.apis.translate.repairs import repaired
 from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
 from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
 from tokenweir.backends.embedded import HAS_FALLBACK, Engine
@@ -23,16 +22,18 @@ from tokenweir.net import headers, websocket
 from tokenweir.net.body_budget import UNCOUNTED
 from tokenweir.net.upload import Upload
 from tokenweir.pipeline import cache_salt
+from tokenweir.pipeline.chat_requests import count_tokens, lacks_the_path, send_chat
 from tokenweir.pipeline.observer import Observer
 from tokenweir.pipeline.request_body import LARGE, RequestBody, let_streams_run
 from tokenweir.pipeline.translation import (
-    CHAT,
     Keep,
     TranslatedStream,
     Translation,
     check_is_chat,
     describe_server,
+    speaks,
 )
+from tokenweir.pipeline.translation_edits import TranslationEdits
 from tokenweir.pipeline.usage_injection import ExtraUsage, extra_usage
 from tokenweir.plugin_host.chain import Chain, blame
 from tokenweir.util.errors import Failure, Reject, Unreachable
@@ -40,8 +41,6 @@ from tokenweir.util.errors import Failure, Reject, Unreachable
 #: A reply that has been read whole, or one to relay as it comes.
 Answer = Reply | UpstreamResponse
 _EVENT_STREAM = "text/event-stream"
-# llama-server refuses some requests with a 500.
-_REFUSED = (400, 413, 422, 500)
 # Beyond this, JSON from a path that we do not know is a download.
 _LARGEST_OTHER_JSON = 8 * 2**20
 
@@ -66,7 +65,7 @@ class Forwarder:
         body: RequestBody,
         chain: Chain,
         observer: Observer | None,
-        keep: Keep,
+        keep: Keep | None,
     ) -> None:
         self._keep = keep
         self._config = config
@@ -85,7 +84,7 @@ class Forwarder:
         identify = functools.partial(replica.identify, self.exchange.headers)
         return Backend(replica.backend_name, replica.url, identify, replica.load)
 
-    async def attempt(self, replica: Replica, is_first: bool, has_fallback: bool) -> Answer:
+    async def attempt(self, replica: Replica, is_unsure: bool, has_fallback: bool) -> Answer:
         """A plugin's answer, or else the replica's, which `receive` takes next."""
         exchange, observer = self.exchange, self._observer
         self.extra_usage = None
@@ -97,8 +96,8 @@ class Forwarder:
             observer.attempting(replica)
         try:
             target = exchange._target
-            if target.api.translator:
-                backend.is_translated = await self._needs_translation(replica, is_first)
+            if may_translate := target.api.translator and not target.passthrough:
+                backend.is_translated = await self._needs_translation(replica, is_unsure)
             if (reply := await self._run_hooks()) is not None:
                 self.is_answered = True
                 return as_if_sent(exchange, reply)
@@ -107,16 +106,20 @@ class Forwarder:
             json = target.api.without_translated_parts(exchange.body)
             if wants_stream(exchange) or exchange.key_name or exchange._chose_max_tokens:
                 json = json | added if (added := await self._adapt(replica)) else json
-            if exchange._client_target and target is CHAT:
+            if exchange._client_target:
                 return await self._send_chat(replica, json, has_fallback)
-            return await self._send(replica, target, json, has_fallback)
+            answer = await self._send(replica, has_fallback, target, json)
+            # Many a server has an API, but not its path for counting tokens.
+            if may_translate and not target.api.generates and await lacks_the_path(answer):
+                return await self._send_translated(replica, has_fallback)
+            return answer
         except Reject as error:
             if observer:
                 observer.attempt_failed(replica, error)
             raise
 
     async def _send(
-        self, replica: Replica, target: Target, json: Json, has_fallback: bool
+        self, replica: Replica, has_fallback: bool, target: Target, json: Json
     ) -> UpstreamResponse:
         exchange, observer = self.exchange, self._observer
         if is_large := self.body.size > LARGE:
@@ -126,23 +129,21 @@ class Forwarder:
             await let_streams_run()
         sent = self._headers_for(replica, has_fallback)
         query = self._query() if exchange.query else ""
-        if target is CHAT and exchange.client_endpoint != CHAT.endpoint:
+        if exchange._client_target or target is not exchange._target:
             headers.offer_key_as_bearer(sent)
             sent = headers.without_prefixes(sent, ("anthropic-",))
             query = query and "&".join(each for each in query.split("&") if each != "beta=true")
         sending = observer and observer.send(replica, target, query, sent, body)
         return await (sending or replica.send(exchange.method, target, query, sent, body))
 
-    async def _needs_translation(self, replica: Replica, is_first: bool) -> bool:
-        exchange = self.exchange
-        is_spoken = await replica.apis.has(
-            exchange.endpoint, usual_path(exchange.endpoint), exchange.headers
-        )
-        if is_spoken is False and is_first:
+    async def _needs_translation(self, replica: Replica, is_unsure: bool) -> bool:
+        TranslationEdits.of(self.exchange).request.clear()
+        is_spoken = await speaks(replica, self.exchange)
+        if is_spoken is False and is_unsure:
             # The chain was not shown chat, as a guard for this backend may count on.
             message = f"Backend {replica.backend_name} has only now said what it speaks; try again."
             raise Unreachable(message, 503, code="api_unknown", headers={"Retry-After": "1"})
-        return is_spoken is False and not exchange._target.passthrough
+        return is_spoken is False
 
     async def _send_translated(self, replica: Replica, has_fallback: bool) -> UpstreamResponse:
         """This attempt alone gets chat. Its answer comes back in the client's API."""
@@ -152,6 +153,8 @@ class Forwarder:
         server = await describe_server(replica, exchange.headers)
         try:
             json = translation.translator.request(server)
+            for edit in TranslationEdits.of(exchange).request:
+                await edit(json)
         except Reject as refusal:
             raise Declined(refusal) from None
         chat = await self._send_chat(replica, json | await self._adapt(replica), has_fallback)
@@ -161,28 +164,19 @@ class Forwarder:
         except BaseException:
             chat.close()
             raise
-        check_is_chat(answer)
+        if exchange.generates:
+            check_is_chat(answer)
         reply = await translation.reply(answer)
         return BufferedResponse(reply.status, reply.headers, reply._bytes or b"")
 
     async def _send_chat(
         self, replica: Replica, json: Json, has_fallback: bool
     ) -> UpstreamResponse:
-        """The client cannot mend a request that we wrote, so we do."""
-        while (upstream := await self._send(replica, CHAT, json, has_fallback)).status in _REFUSED:
-            try:
-                body = await upstream.read_all(UNCOUNTED)
-            except BaseException:
-                upstream.close()
-                raise
-            error = Reply._from_wire(body, upstream.status, upstream.headers)._peek()
-            mended = repaired(json, upstream.status, error or body.decode(errors="replace"))
-            if mended is None:
-                upstream.unread(body)
-                break
-            upstream.close()
-            json = mended
-        return upstream
+        send = functools.partial(self._send, replica, has_fallback)
+        if self.exchange.generates:
+            return await send_chat(send, json)
+        server = await describe_server(replica, self.exchange.headers)
+        return await count_tokens(send, json, server.dialect)
 
     async def _run_hooks(self) -> Reply | None:
         try:

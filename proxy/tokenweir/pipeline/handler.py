@@ -1,22 +1,21 @@
 """One request, from its first byte to `on_finish`. `run` is the whole way, from top to bottom."""
 
-import functools
-
 from aiohttp import web
 
-from tokenweir.apis.endpoints import Target, usual_path
+from tokenweir.apis.endpoints import Target
 from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
 from tokenweir.backends.reports import list_models
 from tokenweir.backends.router import Router
 from tokenweir.config.model import Config, Route
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
-from tokenweir.hub.hub import Hub
 from tokenweir.net.body_budget import Hold
 from tokenweir.net.payload import Payload
 from tokenweir.pipeline import access, origins, own_responses
 from tokenweir.pipeline.failover import Failover
 from tokenweir.pipeline.forwarder import Answer, Forwarder, as_if_sent, wants_stream
+from tokenweir.pipeline.model_lists import in_anthropics_shape
+from tokenweir.pipeline.own_store import OwnStore
 from tokenweir.pipeline.quota import Account
 from tokenweir.pipeline.request_body import RequestBody, read_request
 from tokenweir.pipeline.response import Responder
@@ -24,9 +23,16 @@ from tokenweir.pipeline.services import Services
 from tokenweir.pipeline.stored_responses import StoredIds
 from tokenweir.pipeline.stream import Stream
 from tokenweir.pipeline.token_meter import TokenMeter
-from tokenweir.pipeline.translation import CHAT, Keep, Translation, check_is_chat, describe_server
+from tokenweir.pipeline.translation import (
+    Keep,
+    Translation,
+    check_is_chat,
+    describe_server,
+    first_speaker,
+    in_chat,
+)
+from tokenweir.pipeline.translation_edits import TranslationEdits
 from tokenweir.telemetry.access_log import entry_for
-from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, Reject, StreamCut
 
 _HUNG_UP = 499  # As nginx logs it.
@@ -39,11 +45,12 @@ class RequestHandler:
     _body: RequestBody | None = None
     _model: str | None = None
     _stored: StoredIds | None = None
+    _own: OwnStore | None = None
     _forwarder: Forwarder | None = None
     _failover: Failover | None = None
     _meter: TokenMeter | None = None
     _stream: Stream | None = None
-    _is_answered_early = _client_streams = False
+    _is_answered_early = _client_streams = _is_api_unknown = False
 
     def __init__(
         self,
@@ -73,7 +80,10 @@ class RequestHandler:
         try:
             body = await self._read()
             route = await self._route(body)
-            if (reply := await self._chain.inbound("on_request", exchange)) is not None:
+            reply = await self._chain.inbound("on_request", exchange)
+            if self._own:
+                await self._own.check()
+            if reply is not None:
                 self._is_answered_early = True
                 answer = as_if_sent(exchange, reply)
             elif route is None:
@@ -120,10 +130,14 @@ class RequestHandler:
                 origins.guard_held_key(config, self._request)
             return None
         if target.may_store:
+            self._own = own = OwnStore(self._services.hub, config.redis, self._exchange, model)
             if target.stored_id and own_responses.is_own_id(target.stored_id):
+                note = await own.look_up(target.stored_id)
+                if note and (made_on := router.match(note.model)):
+                    self._use_chain_of(made_on)
                 return None
             if target.api.takes_json:
-                await self._expand_own_ids(body)
+                await own.expand(body)
             self._stored = stored = StoredIds(
                 config, router, self._services.hub, target, self._exchange
             )
@@ -134,7 +148,7 @@ class RequestHandler:
                     self._model = origin.model
                     model = origin.model if router.match(origin.model) else origin.backend
         route = await self._find_route(model)
-        self._chain = self._observer.watch(route.chain) if self._observer else route.chain
+        self._use_chain_of(route)
         if target.api.translator and not target.passthrough:
             await self._translate_if_needed(route)
         if account and account.counts_tokens:
@@ -153,44 +167,33 @@ class RequestHandler:
         access.check_path(self._config, self._request, self._target, self._router.holds_key(route))
         return route
 
-    async def _expand_own_ids(self, body: RequestBody) -> None:
-        """Put in the items that a request names from responses which we translated and stored."""
-        exchange = self._exchange
-        expanded = await own_responses.expand(*self._store, exchange.body)
-        if expanded is not exchange.body:
-            exchange.body = expanded
-            await body.note_grown(len(jsonio.dumps(expanded)))
+    def _use_chain_of(self, route: Route) -> None:
+        self._chain = self._observer.watch(route.chain) if self._observer else route.chain
 
     async def _translate_if_needed(self, route: Route) -> None:
         """If the route's first backend speaks only chat, so does the chain."""
         exchange, target = self._exchange, self._target
-        replica = self._router.pools[route.destinations[0].backend].spokesman
-        is_spoken = await replica.apis.has(
-            target.endpoint, usual_path(target.endpoint), exchange.headers
-        )
+        replica, is_spoken = await first_speaker(self._router, route, exchange)
+        self._is_api_unknown = is_spoken is None
         if is_spoken is False and (make := target.api.translator):
-            translation = Translation(make(exchange.body, exchange.id), self._keep)
+            edits = TranslationEdits.of(exchange)
+            edits.client_body = exchange.body
+            translation = Translation(make(exchange.body, exchange.id), self._keep, edits)
             self._responder.translate(translation)
             server = await describe_server(replica, exchange.headers)
-            exchange._show_as(CHAT, translation.translator.request(server))
+            exchange._show_as(in_chat(target), translation.translator.request(server))
             self._stored = None
             if self._observer:
                 self._observer.translated()
 
     @property
-    def _store(self) -> tuple[Hub, str | None, str]:
-        return self._services.hub, self._config.redis, self._account.name if self._account else ""
-
-    @property
-    def _keep(self) -> Keep:
-        return functools.partial(own_responses.keep, *self._store)
+    def _keep(self) -> Keep | None:
+        return self._own.keep if self._own else None
 
     async def _answer_ourselves(self) -> Reply:
-        if self._target.api.lists_models:
-            return await list_models(self._router, self._exchange)
-        asked = self._request.method, self._target.path, self._request.query
-        status, json = await own_responses.answer(*self._store, *asked)
-        return Reply(json, status)
+        if self._own:
+            return await self._own.answer(self._request.query)
+        return await list_models(self._router, self._exchange)
 
     async def _send(self, route: Route, body: RequestBody) -> Answer:
         exchange, home = self._exchange, None
@@ -205,25 +208,36 @@ class RequestHandler:
         self._forwarder = forwarder = Forwarder(
             self._config, self._request, exchange, body, self._chain, self._observer, self._keep
         )
-        self._failover = Failover(forwarder, self._router, route, self._services.metrics, home)
+        self._failover = Failover(
+            forwarder, self._router, route, self._services.metrics, home, self._is_api_unknown
+        )
         return await self._failover.send()
 
     async def _respond(self, answer: Answer) -> web.StreamResponse:
         exchange, chain, responder = self._exchange, self._chain, self._responder
         self._meter = meter = TokenMeter(exchange)
         if isinstance(answer, Reply):
-            if exchange._client_target and not self._is_answered:
+            lists_for_anthropic = (
+                self._target.api.lists_models and "anthropic-version" in self._request.headers
+            )
+            if lists_for_anthropic and answer.status == 404 and not self._is_answered:
+                # Few servers have a path for one model.
+                answer = await list_models(self._router, exchange)
+            if exchange._client_target and exchange.generates and not self._is_answered:
                 check_is_chat(answer)
             meter.see_reply(answer)
             if self._stored or self._target.api.lists_models:
                 await self._remember(answer)
             status = answer.status
             reply = await chain.outbound(exchange, answer)
+            if lists_for_anthropic:
+                reply = in_anthropics_shape(reply)
             # A plugin that put its own reply in place of an error, or asked the backend for a
             # whole one, has not changed what the client is waiting for.
+            is_replaced = reply is not answer or reply.status != status
             as_stream = (
                 self._client_streams
-                and (reply is not answer or reply.status != status or not wants_stream(exchange))
+                and (is_replaced or not wants_stream(exchange) or responder.translation is not None)
                 and not reply.is_error
             )
             return await responder.send_whole(reply, chain, as_stream)

@@ -7,7 +7,7 @@ import asyncio
 import hashlib
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenweir.apis.translate.base import Json
 from tokenweir.apis.translate.responses import ResponsesTranslator
@@ -25,11 +25,37 @@ from tokenweir.hub.response_store import Turn
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
 
+Query = Mapping[str, str]
 _MOST_REFERENCES = 10_000
 # The rest of a response is stored apart from its items, under its id and this. It repeats the
 # tools, which continuing a conversation would otherwise read once for each earlier turn.
 _REST = "/rest"
 _find_id = re.compile(r"/responses/([^/]+)(?:/([^/]+))?/?$", re.IGNORECASE).search
+
+
+class Note(NamedTuple):
+    """How a response came to be."""
+
+    #: The name of its key, even if a plugin gave that.
+    owner: str = ""
+    #: As the client named it, which leads to the same route and plugins again.
+    model: str | None = None
+    #: Whether it was stored after the plugins had had it.
+    is_rewritten: bool = False
+
+
+async def notes_of(hub: Hub, redis: str | None, key: str, ids: list[str]) -> list[Note | None]:
+    read = await hub.read_responses(key, ids, False, redis)
+    return [Note(*jsonio.loads(turns[0].data)[2]) if turns else None for turns in read]
+
+
+def named_in(body: Json) -> list[tuple[str, str | None]]:
+    """The responses of ours that a request builds on, each with the field that names it."""
+    places = (locate_item(item["id"]) for item in input_items(body) if _is_own_reference(item))
+    named: dict[str, str | None] = {place[0]: "input" for place in places if place}
+    if is_own_id(previous := body.get("previous_response_id")):
+        named[str(previous)] = "previous_response_id"
+    return list(named.items())
 
 
 async def expand(hub: Hub, redis: str | None, key: str, body: Json) -> Json:
@@ -53,7 +79,9 @@ async def expand(hub: Hub, redis: str | None, key: str, body: Json) -> Json:
     return rest | {"input": earlier + items, HISTORY: history}
 
 
-async def keep(hub: Hub, redis: str | None, key: str, translator: ResponsesTranslator) -> None:
+async def keep(
+    hub: Hub, redis: str | None, key: str, translator: ResponsesTranslator, note: Note | None = None
+) -> None:
     """Call it before the client gets the reply or the last event, and so can use the id."""
     body, response = translator.body, translator.response
     if response is None or body.get("store") is False:
@@ -67,7 +95,7 @@ async def keep(hub: Hub, redis: str | None, key: str, translator: ResponsesTrans
     elif history and _digest(items[: history["items"]]) == history["digest"]:
         parent, items = history["id"], items[history["items"] :]
     id, rest = response["id"], jsonio.dumps(response | {"output": []})
-    turn = Turn(parent, jsonio.dumps([items, response["output"]]))
+    turn = Turn(parent, jsonio.dumps([items, response["output"], [*(note or Note())]]))
     await asyncio.gather(
         hub.keep_response(key, id + _REST, Turn("", rest), redis),
         hub.keep_response(key, id, turn, redis),
@@ -75,14 +103,14 @@ async def keep(hub: Hub, redis: str | None, key: str, translator: ResponsesTrans
 
 
 async def answer(
-    hub: Hub, redis: str | None, key: str, method: str, path: str, query: Mapping[str, str]
+    hub: Hub, redis: str | None, key: str, method: str, path: str, query: Query
 ) -> tuple[int, Json]:
     """For /v1/responses/ID and the paths below it. An error is returned like any other reply."""
     found = _find_id(path)
     id, action = (found[1], (found[2] or "").lower()) if found else ("", "")
     try:
         if not is_own_id(id):
-            raise _not_found(id, None)
+            raise not_found(id, None)
         match method, action:
             case "GET", "":
                 return 200, await _retrieve(hub, redis, key, id, query)
@@ -106,12 +134,12 @@ async def _conversation(
     """The id, input and output of each turn up to this one, oldest first."""
     (turns,) = await hub.read_responses(key, [id], True, redis)
     if not turns:
-        raise _not_found(id, param)
+        raise not_found(id, param)
     if turns[-1].parent:
-        raise _not_found(turns[-1].parent, param, f"It is an earlier turn of {id!r}. ")
+        raise not_found(turns[-1].parent, param, f"It is an earlier turn of {id!r}. ")
     ids = [id, *(turn.parent for turn in turns[:-1])]
     items = (jsonio.loads(turn.data) for turn in turns)
-    return [(id, given, made) for id, (given, made) in zip(ids, items, strict=True)][::-1]
+    return [(id, given, made) for id, (given, made, _) in zip(ids, items, strict=True)][::-1]
 
 
 async def _referenced_items(hub: Hub, redis: str | None, key: str, ids: list[str]) -> Json:
@@ -129,17 +157,15 @@ async def _referenced_items(hub: Hub, redis: str | None, key: str, ids: list[str
     for id, (response, is_input, place) in places.items():
         items = stored[response][0 if is_input else 1] if response in stored else []
         if place >= len(items):
-            raise _not_found(id, "input")
+            raise not_found(id, "input")
         found[id] = items[place]
     return found
 
 
-async def _retrieve(
-    hub: Hub, redis: str | None, key: str, id: str, query: Mapping[str, str]
-) -> Json:
+async def _retrieve(hub: Hub, redis: str | None, key: str, id: str, query: Query) -> Json:
     turn, rest = await hub.read_responses(key, [id, id + _REST], False, redis)
     if not (turn and rest):
-        raise _not_found(id, None)
+        raise not_found(id, None)
     if query.get("stream", "").lower() == "true":
         raise Reject("Only a background response can be streamed again.", param="stream")
     return {**jsonio.loads(rest[0].data), "output": jsonio.loads(turn[0].data)[1]}
@@ -147,11 +173,11 @@ async def _retrieve(
 
 async def _delete(hub: Hub, redis: str | None, key: str, id: str) -> Json:
     if not any([await hub.delete_response(key, name, redis) for name in (id, id + _REST)]):
-        raise _not_found(id, None)
+        raise not_found(id, None)
     return {"id": id, "object": "response", "deleted": True}
 
 
-def _page(turns: list[tuple[str, list[Json], list[Json]]], query: Mapping[str, str]) -> Json:
+def _page(turns: list[tuple[str, list[Json], list[Json]]], query: Query) -> Json:
     limit, order = query.get("limit", "20"), query.get("order", "desc")
     if not re.fullmatch("100|[1-9][0-9]?", limit):
         raise Reject("`limit` must be between 1 and 100.", param="limit")
@@ -168,7 +194,7 @@ def _page(turns: list[tuple[str, list[Json], list[Json]]], query: Mapping[str, s
         # The last with that id, so that paging ends even if the client gave an id twice.
         places = [place for place, item in enumerate(items) if item["id"] == after]
         if not places:
-            raise _not_found(after, "after")
+            raise not_found(after, "after")
         items = items[places[-1] + 1 :]
     page = items[: int(limit)]
     return {
@@ -188,7 +214,7 @@ def _digest(items: list[Json]) -> str:
     return hashlib.sha256(jsonio.dumps(items)).hexdigest()
 
 
-def _not_found(id: str, param: str | None, detail: str = "") -> Reject:
+def not_found(id: str, param: str | None, detail: str = "") -> Reject:
     """The same for another key's id as for one that never was."""
     message = (
         f"Nothing with the id {id[:100]!r} is stored for this key. {detail}It may have been made "

@@ -5,24 +5,60 @@ translates back, so the chain sees chat. For a fallback, the forwarder does both
 """
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 from tokenweir.apis.content import choices_of
-from tokenweir.apis.endpoints import classify
-from tokenweir.apis.translate.base import ChatServer, Translator
+from tokenweir.apis.endpoints import Target, classify, usual_path
+from tokenweir.apis.tokenize import COUNT_CHAT
+from tokenweir.apis.translate.base import ChatServer, StreamTranslator, Translator
 from tokenweir.apis.translate.plain_token import feed_token
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.backends.embedded import Engine
 from tokenweir.backends.replica import Replica
+from tokenweir.backends.router import Router
+from tokenweir.config.model import Route
+from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net import headers, sse
 from tokenweir.net.event import Event
+from tokenweir.pipeline.translation_edits import TranslationEdits
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, Reject, StreamCut
 
 CHAT = classify("POST", "/v1/chat/completions")
+_COUNT_CHAT = classify("POST", COUNT_CHAT)
 #: Stores a finished response, for later requests to name.
 Keep = Callable[[Any], Awaitable[None]]
+
+
+def in_chat(target: Target) -> Target:
+    return CHAT if target.api.generates else _COUNT_CHAT
+
+
+async def speaks(replica: Replica, exchange: Exchange) -> bool | None:
+    """Whether the server has the request's API. None while it does not say."""
+    endpoint = exchange._prompt_api.endpoint
+    return await replica.apis.has(endpoint, usual_path(endpoint), exchange.headers)
+
+
+async def first_speaker(
+    router: Router, route: Route, exchange: Exchange
+) -> tuple[Replica, bool | None]:
+    """The server that decides what the chain sees, and whether it has the request's API.
+
+    That is one of the route's first backend, unless they are all down and have never said.
+    """
+    replicas = [router.pools[stop.backend].replicas for stop in route.destinations]
+    endpoint = exchange._prompt_api.endpoint
+    for group in replicas:
+        for replica in sorted(group, key=lambda each: not each.health.is_up):
+            if replica.health.is_ejected and (len(replicas) > 1 or len(group) > 1):
+                is_spoken = replica.apis.known(endpoint)  # Asking would only hold things up.
+            else:
+                is_spoken = await speaks(replica, exchange)
+            if is_spoken is not None or replica.health.is_up:
+                return replica, is_spoken
+    return replicas[0][0], None
 
 
 async def describe_server(replica: Replica, client: headers.Headers) -> ChatServer:
@@ -36,8 +72,12 @@ async def describe_server(replica: Replica, client: headers.Headers) -> ChatServ
 class Translation:
     """The way back: from chat's replies, errors and chunks to those of the client's API."""
 
-    def __init__(self, translator: Translator, keep: Keep) -> None:
-        self.translator = translator
+    def __init__(
+        self, translator: Translator, keep: Keep | None, edits: TranslationEdits | None = None
+    ) -> None:
+        # Only a request that generates gets a stream.
+        self.translator = cast(StreamTranslator, translator)
+        self._edits = edits or TranslationEdits()
         self._keep = keep
         #: Why the stream ended in an error that the translator found, if it did.
         self.error: Reject | None = None
@@ -47,9 +87,13 @@ class Translation:
         if chat.is_error:
             error = chat._peek() or (chat._bytes or b"").decode(errors="replace")
             return self.error_reply(chat.status if chat.status >= 400 else 502, error, chat.headers)
-        body = jsonio.dumps(self.translator.reply(chat._peek()))
+        if not isinstance(json := chat._peek(), dict):
+            raise Failure("The reply is not a JSON object.", 502, code="backend_error")
+        json = self.translator.reply(json)
         await self._store()
-        return _reply(chat.status, body, "application/json", chat.headers)
+        for edit in self._edits.reply:
+            json = await edit(json)
+        return _reply(chat.status, jsonio.dumps(json), "application/json", chat.headers)
 
     def error_reply(self, status: int, chat_error: Any, sent: headers.Headers) -> Reply:
         return _reply(*self.translator.error(status, chat_error), sent)
@@ -64,11 +108,25 @@ class Translation:
         if event.is_error:
             self._has_ended = True
             return self.translator.fail(502, event._peek() or event.data)
-        return self.translator.feed(event._peek())
+        frames = self.translator.feed(event._peek())
+        return self._edited(frames) if self._edits.event else frames
+
+    def keepalive(self) -> bytes:
+        return b"" if self._has_ended else self._edited(self.translator.keepalive())
+
+    def _edited(self, frames: bytes) -> bytes:
+        if not self._edits.event:
+            return frames
+        events = sse.Framer(len(frames)).feed(frames)
+        for event in events:
+            for edit in self._edits.event:
+                event.json = edit(event.json)
+        return b"".join(event._encode() for event in events)
 
     def token_frames(self, chunk: bytes) -> bytes:
         """As `frames`, and quicker for a chunk that is likely to be a plain token."""
-        frames = None if self._has_ended else feed_token(self.translator, chunk)
+        is_plain = not (self._has_ended or self._edits.event)
+        frames = feed_token(self.translator, chunk) if is_plain else None
         return self.frames(Event._from_line(chunk)) if frames is None else frames
 
     async def last_frames(self, error: Reject | None) -> bytes:
@@ -79,13 +137,13 @@ class Translation:
             if error is None:
                 frames = self.translator.end()
                 await self._store()
-                return frames
+                return self._edited(frames)
         except Reject as failure:
             self.error = error = failure
         return self.translator.fail(error.status, error.json)
 
     async def _store(self) -> None:
-        if self.translator.is_stored:
+        if self._keep and self.translator.is_stored:
             await self._keep(self.translator)
 
 

@@ -45,7 +45,9 @@ class Translator(abc.ABC):
         `chat_error` is the JSON of any server's error or of our own, or else its text.
         """
 
-    # The rest give the frames of a stream, ready to send. Any may give none.
+
+class StreamTranslator(Translator):
+    """Its methods give the frames of a stream, ready to send. Any may give none."""
 
     @abc.abstractmethod
     def open(self) -> bytes:

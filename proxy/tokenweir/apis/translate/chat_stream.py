@@ -6,7 +6,7 @@ import hashlib
 import re
 from typing import Any, Literal
 
-from tokenweir.apis.translate.base import Json, Translator
+from tokenweir.apis.translate.base import Json, StreamTranslator
 from tokenweir.apis.translate.chat_blocks import Block, Kind, add_detail
 from tokenweir.apis.usage import Counts, read_counts
 from tokenweir.util import jsonio
@@ -26,7 +26,7 @@ _BROKEN_FINISHES = ("error", "abort", "cancelled", "insufficient_system_resource
 _is_clean_id = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
 
 
-class ChatStream(Translator):
+class ChatStream(StreamTranslator):
     """An API implements the five `on_` methods for a stream, and `reply` with `read_whole`.
 
     `feed`, `text`, `reasoning`, `end` and `read_whole` raise Failure for a reply that is too large

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenweir.apis.translate.base import Translator
+from tokenweir.apis.translate.base import StreamTranslator
 
 
 class _Delta(msgspec.Struct, gc=False, forbid_unknown_fields=True):
@@ -35,7 +35,7 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
-def feed_token(translator: Translator, chunk: bytes) -> bytes | None:
+def feed_token(translator: StreamTranslator, chunk: bytes) -> bytes | None:
     """What `translator.feed` would give for such a chunk. None for any other."""
     try:
         (choice,) = _decode(chunk).choices

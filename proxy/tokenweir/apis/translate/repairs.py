@@ -26,8 +26,9 @@ def repaired(request: Json, status: int, error: Any) -> Json | None:
         return _without(request, *limits) if limits and found.overflow.is_limit_at_fault else None
     if _NO_IMAGES.search(found.message):
         # An image stays in the history, so the same refusal would come at every turn.
-        messages = [_without_images(each) for each in request["messages"]]
-        return request | {"messages": messages} if messages != request["messages"] else None
+        given = request.get("messages") or []
+        messages = [_without_images(each) for each in given]
+        return request | {"messages": messages} if messages != given else None
     named = f"{found.param} {found.message}" if status < 500 else ""
     if "max_tokens" in request and "max_completion_tokens" in named and "nsupported" in named:
         return _without(request, "max_tokens") | {"max_completion_tokens": request["max_tokens"]}

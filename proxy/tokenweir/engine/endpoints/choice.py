@@ -27,6 +27,8 @@ class Part(NamedTuple):
     deltas: list[dict[str, Any]]
     scored: Sequence[Scored] = ()
     finish_reason: str | None = None
+    #: The stop string that ended the choice.
+    stop: str | None = None
 
 
 class Choice:
@@ -64,7 +66,9 @@ class Choice:
             text += stream.finish()
         scored = self._release_scores(text, everything=bool(reason) and not stream.stopped)
         if self._reader is None:
-            return Part(self.index, [{"content": text}] if text else [], scored, reason)
+            return Part(
+                self.index, [{"content": text}] if text else [], scored, reason, stream.stop
+            )
         deltas = self._reader.push(text) if text else []
         if reason:
             deltas = deltas + self._reader.finish(cut=reason == "length")
@@ -73,7 +77,7 @@ class Choice:
             self._strict.note(deltas)
             if called == "tool_calls":
                 self._strict.check()
-        return Part(self.index, deltas, scored, called or reason)
+        return Part(self.index, deltas, scored, called or reason, stream.stop)
 
     def _release_scores(self, text: str, everything: bool) -> Sequence[Scored]:
         """A token's logprob goes out with its text, so that it cannot give a stop string away."""

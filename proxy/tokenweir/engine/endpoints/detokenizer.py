@@ -21,6 +21,8 @@ class TextStream:
         #: Characters so far, including those held back.
         self.length = 0
         self.stopped = False
+        #: The stop string that came.
+        self.stop: str | None = None
 
     def push(self, piece: bytes, may_stop: bool = True) -> str:
         """The text that can be sent now. `stopped` is set when a stop string has come."""
@@ -32,6 +34,8 @@ class TextStream:
         for start in self._stop_starts(text) if may_stop else ():
             if self._may_end_at(text, start):
                 self.stopped, self._held = True, ""
+                # The shortest is the first to have been complete.
+                self.stop = next(each for each in self._stops if text.startswith(each, start))
                 return text[:start]
         safe = next((at for at in range(len(text)) if self._may_begin_stop(text, at)), len(text))
         self._held = text[safe:]

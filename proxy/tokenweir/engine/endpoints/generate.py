@@ -32,7 +32,7 @@ _MOST_UNSENT = 128
 
 
 class Generator:
-    endpoints = ("chat", "completions")
+    endpoints = ("chat", "completions", "tokenize")
 
     def __init__(self, model: Model, loop: asyncio.AbstractEventLoop) -> None:
         """To be made on the thread that will call `run`."""
@@ -84,6 +84,13 @@ class Generator:
             message = f"n times the number of prompts must be at most {MOST_PROMPTS}"
             raise Reject(message, param="n")
         return Order(request, prompts, self._sampling(request), guide, turn)
+
+    def count(self, body: Json, endpoint: str) -> int:
+        """The tokens of a chat request's prompt, even one that is too long to answer."""
+        refuse_if_too_intricate(body.get("tools"), "tools")
+        constraint = constraint_in(body)
+        turn = self._chat.prepare(body, constraint and constraint.grammar)
+        return self._prompts.count(turn.prompt)
 
     def _sampling(self, request: Request) -> Sampling:
         given = {each.name: getattr(request, each.name) for each in dataclasses.fields(Sampling)}

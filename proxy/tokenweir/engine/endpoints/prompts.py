@@ -9,6 +9,7 @@ from tokenweir.util.errors import Reject
 
 MOST_PROMPTS = 2048
 _CHARACTERS_AT_ONCE = 8192
+_USUAL_LONGEST_TOKEN = 16
 
 
 class Prompt(NamedTuple):
@@ -39,6 +40,13 @@ class PromptReader:
         return [
             self._read_one(each, param, f"{param}[{at}]", reply) for at, each in enumerate(given)
         ]
+
+    def count(self, text: str) -> int:
+        """Exact for a text that could fit the context. A longer one is judged by its start."""
+        most = self._context * _USUAL_LONGEST_TOKEN
+        if len(text) <= most:
+            return len(self._tokenize(text))
+        return len(self._tokenize(text[:most])) * len(text) // most
 
     def _read_one(self, given: Any, param: str, name: str, reply: int) -> Prompt:
         if isinstance(given, str):

@@ -37,7 +37,7 @@ class Shape:
         if part.scored:
             choices[-1]["logprobs"] = self._describe(part.scored)
         if part.finish_reason:
-            choices.append(self._choice(part.choice, "delta", {}, part.finish_reason))
+            choices.append(self._choice(part.choice, "delta", {}, part))
         return [{**self.envelope, "choices": [choice]} for choice in choices]
 
     def whole(self, parts: Iterable[Part]) -> Json:
@@ -47,16 +47,21 @@ class Shape:
         choices = []
         for index, own in sorted(by_choice.items()):
             message = _message([delta for part in own for delta in part.deltas])
-            choices.append(self._choice(index, "message", message, own[-1].finish_reason))
+            choices.append(self._choice(index, "message", message, own[-1]))
             if self._logprobs:
                 choices[-1]["logprobs"] = self._describe([s for part in own for s in part.scored])
         return {**self.envelope, "choices": choices}
 
-    def _choice(self, index: int, member: str, said: Json, reason: str | None = None) -> Json:
+    def _choice(self, index: int, member: str, said: Json, last: Part | None = None) -> Json:
+        reason = last.finish_reason if last else None
         if self._chat:
-            return {"index": index, member: said, "logprobs": None, "finish_reason": reason}
-        text = said.get("content", "")
-        return {"index": index, "text": text, "logprobs": None, "finish_reason": reason}
+            choice = {"index": index, member: said, "logprobs": None, "finish_reason": reason}
+        else:
+            text = said.get("content", "")
+            choice = {"index": index, "text": text, "logprobs": None, "finish_reason": reason}
+        if last and last.stop:
+            choice["stop_reason"] = last.stop  # As vLLM names it.
+        return choice
 
     def _describe(self, scored: Sequence[Scored]) -> Json:
         if self._chat:

@@ -192,6 +192,14 @@ async def test_the_rest_is_refused_by_name(send, upstream, dialect, path, sent):
     assert not upstream.requests
 
 
+@pytest.mark.parametrize("dialect", ["vllm", "sglang", "llamacpp", "ollama", "dynamo"])
+async def test_a_thread_that_the_server_never_stored_is_asked_for_whole(send, dialect):
+    assert (await send(dialect, MESSAGES, {"thread": {"type": "create"}})).status == 200
+    thread = {"type": "continue", "previous_message_id": "msg_1"}
+    result = await send(dialect, MESSAGES, {"thread": thread})
+    assert (result.status, result.error["details"]) == (400, {"error_code": "thread_not_found"})
+
+
 async def test_of_two_constraints_neither_is_dropped(send):
     result = await send("llamacpp", CHAT, {"grammar": GBNF} | chat_format())
     assert result.error["message"].startswith("grammar and response_format both")

@@ -29,6 +29,10 @@ _ASKS: dict[str, Callable[[Body], Any]] = {
     "include": lambda body: isinstance(body["include"], list) and _TEXT_LOGPROBS in body["include"],
     # Only in Responses, where it names a stored template.
     "prompt": lambda body: isinstance(body["prompt"], dict) and "id" in body["prompt"],
+    # In Messages. A request that continues a thread holds only the newest turn.
+    "thread": lambda body: (
+        isinstance(body["thread"], dict) and body["thread"].get("type") != "create"
+    ),
 }
 _ON_CHAT = ("functions", "web_search_options", "best_of")
 _STATE = ("conversation", "prompt")
@@ -36,9 +40,9 @@ _ON_VLLM: ByEndpoint = {
     "chat": _ON_CHAT,
     "completions": ("best_of",),
     "responses": ("n", "conversation", "allowed_token_ids", "bad_words"),
-    "messages": ("ignore_eos", *_TOKEN_RULES),
+    "messages": ("thread", "ignore_eos", *_TOKEN_RULES),
 }
-_ON_OLDER: ByEndpoint = {"responses": LENGTHS, "messages": LENGTHS}
+_ON_OLDER: ByEndpoint = {"responses": LENGTHS, "messages": ("thread", *LENGTHS)}
 _NOT_ON_OLLAMA = ("n", "logit_bias", *LENGTHS, *_TOKEN_RULES)
 # What each server takes and then ignores. What it refuses by itself is not listed.
 _IGNORED: dict[str, ByEndpoint] = {
@@ -50,13 +54,13 @@ _IGNORED: dict[str, ByEndpoint] = {
         "chat": (*_ON_CHAT, "modalities", "allowed_token_ids", "bad_words"),
         "completions": ("best_of", "suffix", "allowed_token_ids", "bad_words"),
         "responses": ("n", "logit_bias", *_STATE, *LENGTHS, *_TOKEN_RULES),
-        "messages": (*LENGTHS, *_TOKEN_RULES),
+        "messages": ("thread", *LENGTHS, *_TOKEN_RULES),
     },
     "llamacpp": {
         "chat": (*_ON_CHAT, "modalities", *_TOKEN_RULES),
         "completions": ("best_of", "suffix", "echo", *_TOKEN_RULES),
         "responses": ("background", "include", *_STATE, *_TOKEN_RULES),
-        "messages": ("ignore_eos", *_TOKEN_RULES),
+        "messages": ("thread", "ignore_eos", *_TOKEN_RULES),
     },
     "ollama": {
         "chat": (*_ON_CHAT, "modalities", *_NOT_ON_OLLAMA),
@@ -66,7 +70,7 @@ _IGNORED: dict[str, ByEndpoint] = {
             *_STATE,
             *_NOT_ON_OLLAMA,
         ),
-        "messages": _NOT_ON_OLLAMA,
+        "messages": ("thread", *_NOT_ON_OLLAMA),
     },
     "openai": dict.fromkeys(("chat", "completions", "responses", "messages"), LENGTHS),
 }

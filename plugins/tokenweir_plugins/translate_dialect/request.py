@@ -16,4 +16,6 @@ class Request:
     def refuse(self, name: str, how: str = "") -> NoReturn:
         how = how or f" on the {self.endpoint} endpoint"
         message = f"Backend {self.backend} ({self.dialect}) cannot honour {name}{how}"
-        raise Reject(message, param=name, code="unsupported_parameter")
+        # For this code, Anthropic's SDKs send the whole history instead.
+        code = "thread_not_found" if name == "thread" else "unsupported_parameter"
+        raise Reject(message, param=name, code=code)

@@ -77,7 +77,9 @@ async def with_openai_agents(streams):
 
 def with_pydantic_ai(model):
     async def loop(streams):
-        agent = pydantic_ai.Agent(model, tools=[get_weather], model_settings={"temperature": 0})
+        # It leaves out its own `temperature` setting for Anthropic's newest API version.
+        settings = {"extra_body": {"temperature": 0}}
+        agent = pydantic_ai.Agent(model, tools=[get_weather], model_settings=settings)
         if not streams:
             return (await agent.run(QUESTION)).output
         async with agent.run_stream(QUESTION) as run:

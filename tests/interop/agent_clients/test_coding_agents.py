@@ -1,6 +1,7 @@
 """Codex and Claude Code through `tokenweir serve --upstream`, to a scripted chat server."""
 
 import itertools
+import json
 
 import pytest
 
@@ -97,3 +98,12 @@ def test_an_interruption_stops_the_generation_and_the_conversation_goes_on(agent
 def test_a_stream_that_breaks_in_a_call_is_asked_for_again(agent):
     _, last = finished(agent.run(["Read it."], [CUT, says("Done.")]))
     assert not any(message.get("tool_calls") for message in last["messages"])
+
+
+@pytest.mark.granite
+def test_a_context_too_small_for_its_prompt_is_a_clear_error(agent, tool, tmp_path):
+    backend = {"model": str(tool("granite.gguf")), "context": 4096}
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"backends": {"local": backend}}))
+    (run,) = agent.run(["Hello."], serve=[config]).runs
+    words = "ran out of room" if isinstance(agent, Codex) else "(limit 4096)"
+    assert run["status"] == 1 and words in run["output"] + run["errors"]

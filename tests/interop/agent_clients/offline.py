@@ -16,15 +16,15 @@ from types import SimpleNamespace
 from scripted_server import ScriptedServer
 from servers import TOKENWEIR, started
 
-#: The one that the recipes in the docs name. It is free, since the namespace is new.
-PORT = 8000
+#: Those that the docs name. They are free, since the namespace is new.
+PORT, BACKEND_PORT = 8000, 8001
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 
 
 def run(commands, environment, folder, script=(), serve=None, patience=60):
     """Run each command in turn, with only `environment`, and interrupt one whose reply stalls.
 
-    `serve` holds arguments for tokenweir, to use in place of the scripted server.
+    `serve` holds arguments for tokenweir, in place of `--upstream` and the scripted server.
     """
     given = {"commands": commands, "environment": environment, "folder": folder}
     given |= {"script": script, "serve": serve, "patience": patience}
@@ -61,7 +61,9 @@ async def _run_agent(command, server, **options):
 async def _main(commands, environment, folder, script, serve, patience):
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    server = await ScriptedServer(script).start()
+    server = ScriptedServer(script)
+    server.port = BACKEND_PORT
+    await server.start()
     arguments = ["serve", *(serve or ["--upstream", server.url])]
     with contextlib.ExitStack() as stack:
         starting = started(*TOKENWEIR, *arguments, port=PORT)

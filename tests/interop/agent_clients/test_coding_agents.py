@@ -2,10 +2,11 @@
 
 import itertools
 import json
+import re
 
 import pytest
 
-from coding_agents import ClaudeCode, Codex
+from coding_agents import PAGE, ClaudeCode, Codex
 from scripted_server import CUT, OVERFLOW, STALL, calls, says
 
 
@@ -98,6 +99,16 @@ def test_an_interruption_stops_the_generation_and_the_conversation_goes_on(agent
 def test_a_stream_that_breaks_in_a_call_is_asked_for_again(agent):
     _, last = finished(agent.run(["Read it."], [CUT, says("Done.")]))
     assert not any(message.get("tool_calls") for message in last["messages"])
+
+
+@pytest.mark.parametrize("agent", [(Codex, "gpt-5.5"), (ClaudeCode, "claude-x")], indirect=True)
+def test_the_local_fallback_in_the_docs_stands_in_for_a_hosted_api(agent, tmp_path):
+    (sample,) = re.findall(r"```yaml\n([^`]*fallback[^`]*)```", PAGE)
+    sample = re.sub(r'"https:.*?"', '"http://127.0.0.1:9", apis: [responses, messages]', sample)
+    (config := tmp_path / "config.yaml").write_text(re.sub(r"\$\{\w+\}", "none", sample))
+    script = [calls(agent.read("a.txt")), says("Done.")]
+    first, last = finished(agent.run(["Read it."], script, serve=[config]))
+    assert first["model"] == "qwen3" and "colour: red" in said(last, "tool")[0]
 
 
 @pytest.mark.granite

@@ -40,6 +40,7 @@ from tokenweir.debug.tracing.display import UNLIMITED, Display, Limits
 from tokenweir.debug.tracing.masking import Masker
 from tokenweir.debug.tracing.tracer import Tracer
 from tokenweir.server.server import running
+from translated_traffic import ASKED, ask, said, says
 
 
 class Page:
@@ -151,6 +152,21 @@ async def test_tracing_changes_nothing(inspected, proxy, upstream, plugin, stage
         assert (await traced.stream()).body == (await plain.stream()).body
         assert upstream.requests[-2].body == upstream.requests[-1].body
         assert (await page.trace())["summary"]["outcome"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_translated_exchange_is_traced(inspected, proxy, upstream, stream):
+    says(upstream, "Hel", "lo")
+    options = {"backend": {"apis": ["chat"]}}
+    (traced, page), plain = await inspected(**options), await proxy(**options)
+    for path in ASKED:
+        assert said(await ask(traced, path, stream=stream)) == "Hello"
+        await ask(plain, path, stream=stream)
+        assert upstream.requests[-2].body == upstream.requests[-1].body
+        trace, steps = await page.trace(), await page.steps()
+        assert (trace["summary"]["path"], trace["summary"]["outcome"]) == (path, "ok")
+        assert steps["(proxy)", "translates"]["note"].startswith(f"to {path[4:]}")
+        assert "choices" not in steps["client", "gets"]["message"]["body"]
 
 
 async def test_time_and_faults_go_to_the_plugin_that_caused_them(inspected, upstream, plugin):

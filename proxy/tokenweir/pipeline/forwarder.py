@@ -152,7 +152,7 @@ class Forwarder:
         translation = Translation(make(exchange.body, exchange.id), self._keep)
         server = await describe_server(replica, exchange.headers)
         try:
-            json = translation.translator.request(server)
+            json = translation.request(server)
             for edit in TranslationEdits.of(exchange).request:
                 await edit(json)
         except Reject as refusal:

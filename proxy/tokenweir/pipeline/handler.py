@@ -181,7 +181,7 @@ class RequestHandler:
             translation = Translation(make(exchange.body, exchange.id), self._keep, edits)
             self._responder.translate(translation)
             server = await describe_server(replica, exchange.headers)
-            exchange._show_as(in_chat(target), translation.translator.request(server))
+            exchange._show_as(in_chat(target), translation.request(server))
             self._stored = None
             if self._observer:
                 self._observer.translated()

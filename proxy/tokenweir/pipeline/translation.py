@@ -10,7 +10,7 @@ from typing import Any, cast
 from tokenweir.apis.content import choices_of
 from tokenweir.apis.endpoints import Target, classify, usual_path
 from tokenweir.apis.tokenize import COUNT_CHAT
-from tokenweir.apis.translate.base import ChatServer, StreamTranslator, Translator
+from tokenweir.apis.translate.base import ChatServer, Json, StreamTranslator, Translator
 from tokenweir.apis.translate.plain_token import feed_token
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.backends.embedded import Engine
@@ -26,13 +26,13 @@ from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, Reject, StreamCut
 
 CHAT = classify("POST", "/v1/chat/completions")
-_COUNT_CHAT = classify("POST", COUNT_CHAT)
+COUNT_IN_CHAT = classify("POST", COUNT_CHAT)
 #: Stores a finished response, for later requests to name.
 Keep = Callable[[Any], Awaitable[None]]
 
 
 def in_chat(target: Target) -> Target:
-    return CHAT if target.api.generates else _COUNT_CHAT
+    return CHAT if target.api.generates else COUNT_IN_CHAT
 
 
 async def speaks(replica: Replica, exchange: Exchange) -> bool | None:
@@ -82,6 +82,10 @@ class Translation:
         #: Why the stream ended in an error that the translator found, if it did.
         self.error: Reject | None = None
         self._has_ended = False
+
+    def request(self, server: ChatServer) -> Json:
+        self.translator.prompt = chat = self.translator.request(server)
+        return chat
 
     async def reply(self, chat: Reply) -> Reply:
         if chat.is_error:

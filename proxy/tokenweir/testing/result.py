@@ -29,9 +29,10 @@ class Result:
     body: bytes
     #: As `on_finish` saw it. None for /health and /metrics, which the chain does not see.
     exchange: Exchange | None
-    #: The JSON and headers that the backend got, or None if it was not asked.
+    #: The JSON, headers and path that the backend got, or None if it was not asked.
     sent: dict[str, Any] | None
     sent_headers: Headers | None
+    sent_path: str | None = None
 
     @property
     def is_stream(self) -> bool:
@@ -59,7 +60,7 @@ class Result:
     @property
     def error(self) -> Any:
         """The error object of the reply or of the stream's error event, or None."""
-        failed = [event.json for event in self.events if event.is_error]
+        failed = [each.json.get("response") or each.json for each in self.events if each.is_error]
         if not self.is_stream and self.status and Reply(self.json, self.status).is_error:
             failed = [self.json]
         return failed[0].get("error") or failed[0] if failed else None

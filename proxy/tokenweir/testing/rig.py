@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import json
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from aiohttp import web
@@ -29,6 +29,7 @@ from tokenweir.testing.result import Result
 from tokenweir.testing.script import Script, play
 
 T = TypeVar("T")
+Apis = Sequence[Endpoint] | None
 _PATIENCE = 30.0
 # Short enough to wait for in a test of STALL.
 _IDLE = 1.0
@@ -38,10 +39,14 @@ class Rig:
     """Use it in a `with`. Plugins start on the way in, and keep their state between requests.
 
     `plugins` is one plugin or a list: instances, classes, modules, or entries as in YAML.
-    Further keywords are keys of the config.
+    `apis` is what the backend speaks, if not all. Further keywords are keys of the config.
     """
 
-    def __init__(self, plugins: object = (), **config: Any) -> None:
+    def __init__(self, plugins: object = (), *, apis: Apis = None, **config: Any) -> None:
+        if apis is not None:
+            if "backends" in config:
+                raise ValueError("with `backends`, give `apis` to each of those instead")
+            config["backends"] = {builders.MODEL: {"mock": True, "apis": list(apis)}}
         self._finished: list[Exchange] = []
         entries = list(plugins) if isinstance(plugins, list | tuple) else [plugins]
         self._config = _config_with(entries, config)
@@ -132,12 +137,19 @@ class Rig:
             exchange,
             sent.body if sent else None,
             sent.headers if sent else None,
+            sent.path if sent else None,
         )
 
 
-def run(plugins: object, request: str | Mapping[str, Any] = "Hello", **options: Any) -> Result:
+def run(
+    plugins: object,
+    request: str | Mapping[str, Any] = "Hello",
+    *,
+    apis: Apis = None,
+    **options: Any,
+) -> Result:
     """Start `plugins`, send one request as `Rig.send` does, and stop them."""
-    with Rig(plugins) as rig:
+    with Rig(plugins, apis=apis) as rig:
         return rig.send(request, **options)
 
 

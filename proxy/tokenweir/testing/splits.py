@@ -8,7 +8,7 @@ from tokenweir.apis.endpoints import Endpoint
 from tokenweir.apis.texts import reply_texts
 from tokenweir.testing import builders
 from tokenweir.testing.result import Result
-from tokenweir.testing.rig import Rig
+from tokenweir.testing.rig import Apis, Rig
 
 _WITH_TOOLS: tuple[Endpoint, ...] = ("chat", "responses", "messages")
 
@@ -21,29 +21,30 @@ def assert_same_at_every_split(
     tool_calls: builders.Calls | None = None,
     endpoints: Endpoint | Iterable[Endpoint] | None = None,
     request: str | Mapping[str, Any] = "Hello",
+    apis: Apis = None,
     **options: Any,
 ) -> Result:
     """Have the backend say this whole, in one chunk, in two at each position, and letter by letter.
 
     On each endpoint, the client must get the same every time. Returns the first whole result.
-    Further keywords are those of `Rig.send`.
+    `apis` is as for `Rig`. Further keywords are those of `Rig.send`.
     """
     __tracebackhide__ = True
     if endpoints is None:
         endpoints = _WITH_TOOLS if reasoning or tool_calls else (*_WITH_TOOLS, "completions")
     results = []
-    with Rig(plugins) as rig:
+    with Rig(plugins, apis=apis) as rig:
         for endpoint in [endpoints] if isinstance(endpoints, str) else endpoints:
-            said = builders.reply(
-                text, endpoint=endpoint, reasoning=reasoning, tool_calls=tool_calls
-            )
+            is_translated = apis is not None and endpoint in _WITH_TOOLS and endpoint not in apis
+            spoken = "chat" if is_translated else endpoint
+            said = builders.reply(text, endpoint=spoken, reasoning=reasoning, tool_calls=tool_calls)
             whole = rig.send(request, endpoint=endpoint, backend=said, **options)
             if whole.sent is None or (whole.error or {}).get("code") == "plugin_error":
                 raise AssertionError(f"On {endpoint}, there is no reply to compare: {whole!r}")
             results.append(whole)
             texts = [each.value for each in reply_texts(said)]
             for split in _splits(max(map(len, texts), default=0)):
-                script = builders.events(said, endpoint=endpoint, split=split)
+                script = builders.events(said, endpoint=spoken, split=split)
                 streamed = rig.send(
                     request, endpoint=endpoint, backend=script, stream=True, **options
                 )

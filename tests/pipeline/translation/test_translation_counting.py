@@ -53,7 +53,7 @@ async def test_otherwise_it_is_estimated(translating, chat_only, path, owner, st
     client, field = await translating(), "system" if path == MESSAGES else "instructions"
     short, long = await count(client, path), await count(client, path, **{field: "word " * 500})
     assert 500 <= long.json["input_tokens"] - short.json["input_tokens"] <= 1000
-    assert len(chat_only.requests) == (2 if status else 0)
+    assert bool(chat_only.requests) == bool(status)
 
 
 @each_api
@@ -76,6 +76,19 @@ async def test_a_server_may_have_an_api_but_not_count_in_it(proxy, upstream, pat
     assert (await count(await proxy(), path)).json["input_tokens"] == 7
     upstream.replies(b'{ "input_tokens": 8 }')
     assert (await count(await proxy(), path)).body == b'{ "input_tokens": 8 }'
+
+
+async def test_an_older_llama_server_counts_in_two_steps(translating, chat_only):
+    async def handler(request):
+        answers = {"/apply-template": {"prompt": "<user>hi"}, "/tokenize": {"tokens": [1, 2, 3]}}
+        return web.json_response(
+            answers.get(request.path), status=200 if request.path in answers else 404
+        )
+
+    chat_only.lists("m", owner="llamacpp")
+    chat_only.handler = handler
+    assert (await count(await translating(), MESSAGES)).json == {"input_tokens": 3}
+    assert chat_only.last.json["content"] == "<user>hi"
 
 
 async def test_a_count_takes_in_stored_turns(translating):

@@ -205,3 +205,47 @@ async def test_a_relayed_responses_stream_is_kept_alive_by_events(proxy, upstrea
                     pause.set()
         assert (await stream.get_final_response()).output_text == "Hello"
     assert (kinds[0], kinds[-1]) == ("response.created", "response.completed")
+
+
+@each_api
+@first_and_fallback
+@whole_and_streamed
+async def test_usage_that_a_server_omits_is_estimated(
+    translating, chat_only, path, is_fallback, stream
+):
+    if stream:
+        chat_only.streams(ROLE, text("word " * 40), FINISH, DONE)
+    else:
+        chat_only.replies(completion("word " * 40, usage=None))
+    prompt = {"system" if path == MESSAGES else "instructions": "word " * 500}
+    result = await ask(await translating(None, is_fallback), path, stream=stream, **prompt)
+    if stream:
+        last = result.events[-2] if path == MESSAGES else result.events[-1]["response"]
+    usage = (last if stream else result.json)["usage"]
+    assert 500 <= usage["input_tokens"] <= 1000 and 40 <= usage["output_tokens"] <= 80
+
+
+async def test_the_engine_stands_in_for_a_chat_server_that_sees(proxy, chat_only, random_gguf):
+    chat_only.replies({}, 503)
+    backends = {
+        "big": {"url": chat_only.url, "dialect": "openai", "apis": ["chat"]},
+        "small": {"model": str(random_gguf)},
+    }
+    client = await proxy(
+        backends=backends, routes=[{"model": "*", "backend": "big", "fallback": "small"}]
+    )
+    image = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+    fields = {"input": [{"role": "user", "content": [image]}], "text": {"verbosity": "low"}}
+    result = await ask(client, RESPONSES, max_output_tokens=1, **fields)
+    assert result.status == 200, result.body
+
+
+@each_api
+async def test_a_reroute_is_translated_like_a_fallback(proxy, chat_only, overloaded, plugin, path):
+    rerouting = plugin("""
+        @hookimpl
+        def on_request(exchange):
+            exchange.reroute("chat")
+    """)
+    backends = {"m": {"url": overloaded.url}, "chat": {"url": chat_only.url}}
+    assert said(await ask(await proxy([str(rerouting)], backends=backends), path)) == "Hello"

@@ -97,3 +97,20 @@ async def test_a_routes_rewrite_shows_once_in_what_is_retrieved(
     client = await translating(None, is_fallback, {"plugins": [redact]})
     made = response_in(await ask(client, RESPONSES, stream=stream))
     assert said(await client.get(f"{RESPONSES}/{made['id']}")) == "a no secret"
+
+
+async def test_workers_share_them_and_a_reload_keeps_them(serve, chat_only):
+    run, workers, previous = await serve(workers=2), set(), None
+    for turn in range(60):
+        if turn == 2:
+            await run.reload()
+            workers.clear()
+        result = await ask(
+            run.client, RESPONSES, {"Connection": "close"}, previous_response_id=previous
+        )
+        previous = response_in(result)["id"]
+        assert len(texts(chat_only.last)) == 2 * turn + 1
+        workers.add(result.headers["X-Pid"])
+        if turn > 2 and len(workers) > 1:
+            break
+    assert len(workers) > 1

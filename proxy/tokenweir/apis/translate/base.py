@@ -20,6 +20,8 @@ class Translator(abc.ABC):
 
     #: Whether the proxy keeps its replies, for later requests to name.
     is_stored = False
+    #: If it is set to the chat request, a usage that the server does not report is estimated.
+    prompt: Json | None = None
 
     def __init__(self, body: Json, id: str) -> None:
         """`body` is the client's request, and `id` is unique to it."""

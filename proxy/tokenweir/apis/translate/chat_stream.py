@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from tokenweir.apis.translate.base import Json, StreamTranslator
 from tokenweir.apis.translate.chat_blocks import Block, Kind, add_detail
-from tokenweir.apis.usage import Counts, read_counts
+from tokenweir.apis.translate.chat_request import estimate_tokens
+from tokenweir.apis.usage import BYTES_PER_TOKEN, Counts, read_counts
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure
 
@@ -290,6 +291,11 @@ class ChatStream(StreamTranslator):
         if self._state:
             self._enqueue(Block("reasoning"))
             frames += [self._open_next(), self._close()]
+        if self.prompt is not None and not self.counts.input:
+            # Agents go by these counts to compact in time, which with zeros they never would.
+            said = sum(len(block.text) for block in self.blocks)
+            output = self.counts.output or -(-said // BYTES_PER_TOKEN)
+            self.counts = Counts(estimate_tokens(self.prompt), None, output)
         return b"".join(frames)
 
     def _settle_calls(self) -> list[Block]:

@@ -15,10 +15,10 @@ class _CountTranslator(Translator):
 
     def __init__(self, body: Json, id: str) -> None:
         super().__init__(body, id)
-        self._prompt = self.for_answers(body | {"stream": False}, id)
+        self._inner = self.for_answers(body | {"stream": False}, id)
 
     def request(self, server: ChatServer, is_lenient: bool = False) -> Json:
-        return self._prompt.request(server, is_lenient)
+        return self._inner.request(server, is_lenient)
 
     def reply(self, chat_reply: Json) -> Json:
         if type(count := chat_reply.get("input_tokens")) is not int:
@@ -26,7 +26,7 @@ class _CountTranslator(Translator):
         return self.envelope | {"input_tokens": count}
 
     def error(self, status: int, chat_error: Any) -> tuple[int, bytes, str]:
-        return self._prompt.error(status, chat_error)
+        return self._inner.error(status, chat_error)
 
 
 class MessagesCountTranslator(_CountTranslator):

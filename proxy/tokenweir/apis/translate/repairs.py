@@ -8,9 +8,12 @@ from tokenweir.apis.translate.chat_errors import read_error
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
 # Fields that only tune the answer, and that some servers or models refuse.
-_OPTIONAL = ("reasoning_effort", "chat_template_kwargs", "prompt_cache_key", "stream_options")
+_OPTIONAL = (
+    *("reasoning_effort", "chat_template_kwargs", "thinking_budget_tokens", "verbosity"),
+    *("prompt_cache_key", "stream_options"),
+)
 _NO_IMAGES = re.compile(
-    r"image.{0,40}not supported|not (a multimodal|support.{0,20}(image|vision|multimodal))"
+    r"image.{0,40}not supported|not (a multimodal|support.{0,30}(image|vision|multimodal))"
     r"|unknown variant `image_url`|missing data required for image",
     re.IGNORECASE,
 )

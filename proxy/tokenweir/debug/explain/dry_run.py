@@ -38,6 +38,15 @@ class _DryObserver(TracingObserver):
         backend = self.tracer.exchange.backend
         assert backend is not None
         backend.identify = functools.partial(self._identify, backend.identify)
+        exchange = self.tracer.exchange
+        endpoint = exchange._prompt_api.endpoint
+        if (
+            exchange._target.api.translator
+            and not replica.health.is_up
+            and replica.apis.known(endpoint) is None
+        ):
+            note = f"It is down, so may lack {endpoint} and need chat. The config's `apis` can say."
+            self.tracer.add(CORE, "probes", note)
 
     async def _identify(self, identify: Identify, insist: bool = True) -> str | None:
         """A config should be explained while its servers are down, too."""

@@ -100,9 +100,10 @@ class TracingObserver(Observer):
 
     def translated(self) -> None:
         tracer, exchange = self.tracer, self._exchange
-        step = tracer.add(CORE, "translates", f"{exchange.client_endpoint} to {exchange.endpoint}")
+        step = tracer.add(CORE, "translates", f"from {exchange.client_endpoint}")
         tracer.state = Snapshot.of_request(exchange)
-        step.message = tracer.message(f"{exchange.method} {exchange.path}", tracer.state)
+        body = Snapshot(Headers(), tracer.state.body)
+        step.message = tracer.message(f"{exchange.method} {exchange.path}", body)
 
     def attempting(self, replica: Replica) -> None:
         tracer = self.tracer
@@ -142,7 +143,11 @@ class TracingObserver(Observer):
     ) -> Step:
         tracer, is_json = self.tracer, not self.has_other_body and bool(self.sent.body)
         data = body if is_json and isinstance(body, bytes) else b""
-        if is_json:
+        if target is not self._exchange._target and not self._exchange._client_target:
+            tracer.add(
+                CORE, "translates", f"{self._exchange.endpoint} to chat, and the answer back"
+            )
+        elif is_json:
             tracer.credit_core("adds", tracer.state._replace(body=data))
         shown = sent.copy()
         if replica._api_key and target.api.key_header:
@@ -177,6 +182,9 @@ class TracingObserver(Observer):
         if tracer.trace.sections[-1].title != "Reply":
             tracer.begin("Reply")
         has_hung_up = exchange.outcome == "cancelled"
+        back = None
+        if exchange._client_target:
+            back = tracer.add(CORE, "translates", f"to {exchange.client_endpoint}")
         step = tracer.add("client", "hangs up" if has_hung_up else "gets")
         body = getattr(response, "body", None)
         content = Snapshot(Headers() if response is None else for_client(response.headers), b"")
@@ -184,7 +192,13 @@ class TracingObserver(Observer):
             content = content._replace(body=body)
         elif self._hooks.taps:
             whole, step.note = self._hooks.taps[-1].whole()
-            content = content._replace(body=jsonio.dumps(whole) if whole else b"")
+            assembled = jsonio.dumps(whole) if whole else b""
+            if back is None:
+                content = content._replace(body=assembled)
+            else:
+                back.note += f", event by event: {step.note}"
+                back.message = tracer.message("", Snapshot(Headers(), assembled))
+                step.note = f"that stream, as the events of {exchange.client_endpoint}"
         if exchange.outcome in ("rejected", "failed"):
             step.verdict = "refused" if exchange.outcome == "rejected" else "failed"
             if step.note:

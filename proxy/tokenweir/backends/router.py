@@ -31,6 +31,7 @@ class Router:
         self._sole = next(iter(self._direct.values())) if len(self.pools) == 1 else None
         self._listing: asyncio.Task[Exhausted | None] | None = None
         self._listed_at = 0.0
+        self._holding_keys = {name for name, pool in self.pools.items() if pool.holds_key}
         #: Whether the model that a request names has no bearing on where it goes.
         self.is_trivial = self._sole is not None and not self.routes
 
@@ -71,6 +72,8 @@ class Router:
         return None
 
     async def route(self, model: str | None, exchange: Exchange) -> Route:
+        if self.is_trivial and self._sole:
+            return self._sole
         route = self.match(model)
         if route is None and model is None and not exchange._target.api.is_known:
             if self._sole is None:
@@ -124,7 +127,8 @@ class Router:
         return Reject(f"{problem}. The models are: {shown}{more}.", 404, "model", "model_not_found")
 
     def holds_key(self, route: Route) -> bool:
-        return any(self.pools[stop.backend].holds_key for stop in route.destinations)
+        held = self._holding_keys
+        return bool(held) and any(stop.backend in held for stop in route.destinations)
 
     def replica_states(self) -> list[tuple[str, str, bool]]:
         """Each server's backend and URL, and whether it is thought to be up."""

@@ -37,17 +37,17 @@ class BodyReader:
         except KeyError:
             message = f"Content-Encoding {encoding!r} is not supported; use gzip, zstd or none."
             raise Reject(message, 415, code="unsupported_encoding") from None
-        self.size = 0
+        self.size, sent_length = 0, request.content_length
         self.hold = hold
         self._window = compression.window_size(encoding) if encoding else 0
         #: The size that the body will have, if that is known.
-        self.length = None if encoding else request.content_length
+        self.length = None if encoding else sent_length
         self.max_body = max_body
         self._patience = patience
         self._content = request.content
         # What passes straight through needs no limit, unless a little can unpack to a lot.
         self._is_limited = is_held or bool(encoding)
-        if self._is_limited and (request.content_length or 0) > self.max_body:
+        if self._is_limited and (sent_length or 0) > self.max_body:
             raise self._too_large()
         if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")

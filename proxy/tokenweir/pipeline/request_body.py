@@ -105,7 +105,7 @@ async def read_request(
             await _refuse_too_many_values(pieces)
         pieces[:] = [data := b"".join(pieces)]
         body, memory = await _parse(data)
-        if not hold.try_to_grow(memory := memory + least - size):
+        if memory > size and not hold.try_to_grow(memory := memory + least - size):
             del body  # What waits must hold no more than the budget knows of.
             await hold.grow(memory)
             body, _ = await _parse(data)

@@ -86,7 +86,8 @@ class Connection(asyncio.Protocol):
             return
         if self.is_complete and self._may_keep and not self._transport.get_write_buffer_size():
             self._is_asked = self._is_ending = False
-            self.take()
+            if self.pieces or self._is_paused:
+                self.take()
             self._deadline.set(self._keep_for)
             self._on_free(self)
         elif end_is_near and not self.is_complete:

@@ -1,7 +1,7 @@
 """Read a client's JSON, and name the place of any mistake, as in `messages.2.content.0.text`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tokenweir.apis.translate.base import Json
 from tokenweir.util.errors import Reject
@@ -39,6 +39,8 @@ def required(holder: Json, name: str, kind: type[T], outer: str = "") -> T:
     value = holder.get(name)
     if isinstance(value, kind) and (kind is not int or type(value) is int):
         return value
+    if kind is int and type(value) is float and value.is_integer():  # As chat takes 20.0.
+        return cast(T, int(value))
     problem = "is required." if value is None else f"must be {_TYPE_NAMES[kind]}."
     raise Mistake(f"{outer}.{name}" if outer else name, problem)
 

@@ -1,7 +1,7 @@
 """Read the members of a client's JSON, with errors that give the path to the one at fault."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tokenweir.apis.translate.base import Json
 from tokenweir.util.errors import Reject
@@ -46,6 +46,8 @@ class Unsupported(FieldError):
 def required(holder: Json, name: str, kind: type[T]) -> T:
     value = holder.get(name)
     if type(value) is not kind:
+        if kind is int and type(value) is float and value.is_integer():  # As chat takes 20.0.
+            return cast(T, int(value))
         raise FieldError(name, f"must be {_TYPE_NAMES[kind]}.")
     return value
 

@@ -23,9 +23,8 @@ from harness import (
     text,
 )
 from tokenweir.apis.endpoints import classify
+from tokenweir.apis.optional_usage import ask_for_usage
 from tokenweir.apis.usage import outline, read_counts
-from tokenweir.core.exchange import Backend, Exchange
-from tokenweir.pipeline.usage_injection import extra_usage
 
 BASE = {"prompt_tokens": 900, "completion_tokens": 40, "total_tokens": 940}
 NEWER = {"input_tokens": 900, "output_tokens": 40}
@@ -335,5 +334,5 @@ async def test_the_other_lines_of_the_usages_event_are_kept(proxy, upstream, cha
     ],
 )
 def test_which_hosted_apis_are_asked(url, dialect, body, is_asked):
-    exchange = Exchange("POST", classify("POST", CHAT), body=body, backend=Backend("up", url, None))
-    assert (extra_usage(exchange, dialect) is not None) == is_asked
+    extra = ask_for_usage(classify("POST", CHAT).api, body, dialect, url, running=False)
+    assert (extra is not None) == is_asked

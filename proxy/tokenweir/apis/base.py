@@ -1,5 +1,6 @@
 """What the core needs to know of an API. A module of this folder adds one by subclassing `Api`."""
 
+import functools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
@@ -97,7 +98,7 @@ class Api:
             # OpenAI's reasoning models take no other spelling.
             request.setdefault(self.newer_limit_field, request.pop(self.limit_fields[0]))
 
-    @property
+    @functools.cached_property
     def translator(self) -> type[Translator] | None:
         """What carries this API's requests to a server that speaks only chat."""
         return None

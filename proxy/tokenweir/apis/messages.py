@@ -10,6 +10,7 @@ from tokenweir.apis.deltas import Piece, Progress, Reading, by_index, only
 from tokenweir.apis.texts import Kind, texts_under
 from tokenweir.apis.translate.base import Translator
 from tokenweir.apis.usage import Counts, as_object, read_counts, usage_in
+from tokenweir.net import headers
 from tokenweir.net.event import Event
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
@@ -34,6 +35,18 @@ ERROR_TYPES = {
 THREAD_NOT_FOUND = "thread_not_found"
 
 
+def is_from_its_client(request_headers: Container[str]) -> bool:
+    """For the paths that Anthropic's clients share with OpenAI's."""
+    return "anthropic-version" in request_headers
+
+
+def for_chat_server(sent: headers.Headers, query: str) -> tuple[headers.Headers, str]:
+    """A translated request's headers and query, without what only Anthropic's API knows."""
+    headers.offer_key_as_bearer(sent)
+    kept = "&".join(each for each in query.split("&") if each != "beta=true")
+    return headers.without_prefixes(sent, ("anthropic-",)), kept
+
+
 def recovery_hint(code: str | None) -> Json:
     """With this in an error, Anthropic's SDKs send the whole history again, unasked."""
     return {"details": {"error_code": code}} if code == THREAD_NOT_FOUND else {}
@@ -48,7 +61,7 @@ class Messages(Api):
     last_events = ("message_stop",)
     turns_field, system_field = "messages", "system"
 
-    @property
+    @functools.cached_property
     def translator(self) -> type[Translator]:
         from tokenweir.apis.translate.messages import MessagesTranslator
 

@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from tokenweir.apis.base import Api, Json
-from tokenweir.apis.messages import Messages
+from tokenweir.apis.messages import Messages, is_from_its_client
 from tokenweir.apis.texts import Text, item_texts, replies_in, reply_texts
 from tokenweir.util.errors import Reject
 
@@ -19,7 +19,7 @@ class Auxiliary(Api):
     is_inference = caches_prompts = False
 
     def error(self, error: Reject, request_headers: Container[str]) -> Json:
-        is_anthropics = "anthropic-version" in request_headers or "/messages/" in self.path
+        is_anthropics = is_from_its_client(request_headers) or "/messages/" in self.path
         return Messages(self.path).error(error, ()) if is_anthropics else error.json
 
 

@@ -1,5 +1,6 @@
 """OpenAI's Responses."""
 
+import functools
 import re
 import time
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ class Responses(Api):
     last_events = ("response.completed", "response.incomplete")
     turns_field, system_field = "input", "instructions"
 
-    @property
+    @functools.cached_property
     def translator(self) -> type[Translator]:
         from tokenweir.apis.translate.responses import CompactTranslator, ResponsesTranslator
 

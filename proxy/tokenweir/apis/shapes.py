@@ -8,6 +8,7 @@ from tokenweir.apis.base import Api, Json
 from tokenweir.apis.chat import Chat
 from tokenweir.apis.deltas import Reading
 from tokenweir.apis.endpoints import APIS
+from tokenweir.apis.messages import is_from_its_client
 from tokenweir.net.event import Event
 from tokenweir.util import jsonio
 
@@ -59,7 +60,7 @@ class Assembler:
 def path_for(body: Json, headers: Container[str]) -> str:
     """Where a request was most likely meant to go."""
     if "messages" in body:
-        is_anthropics = "system" in body or "anthropic-version" in headers
+        is_anthropics = "system" in body or is_from_its_client(headers)
         return "/v1/messages" if is_anthropics else "/v1/chat/completions"
     if "prompt" in body and "input" not in body:
         return "/completion" if "n_predict" in body else "/v1/completions"

@@ -1,5 +1,7 @@
 """Counting tokens, and turning text into tokens and back."""
 
+import functools
+
 from tokenweir.apis.base import Api, Json
 from tokenweir.apis.chat import Chat
 from tokenweir.apis.messages import Messages
@@ -18,7 +20,7 @@ class Tokenize(Auxiliary):
         *("/chat/completions/input_tokens", "/responses/input_tokens"),
     )
 
-    @property
+    @functools.cached_property
     def translator(self) -> type[Translator] | None:
         from tokenweir.apis.translate import counting
 

@@ -96,14 +96,14 @@ class Replica:
         """The requests that it has, or is about to."""
         return self.in_flight + self._connection.open_answers
 
-    async def send(
+    def send(
         self, method: str, target: Target, query: str, sent: Headers, body: bytes | Upload
-    ) -> UpstreamResponse:
+    ) -> Awaitable[UpstreamResponse]:
         if target.api.lists_models:
-            return await self._ask_for_models(method, target.wire_path, query, sent, body)
+            return self._ask_for_models(method, target.wire_path, query, sent, body)
         if self._api_key and target.api.key_header:
             sent.setdefault(target.api.key_header, self._api_key)
-        return await self._request(method, target.wire_path, query, sent, body)
+        return self._request(method, target.wire_path, query, sent, body)
 
     def add_own_headers(self, sent: Headers) -> None:
         """The config's headers, and its key wherever this kind of server looks for one."""

@@ -9,6 +9,8 @@ from urllib.parse import quote
 from aiohttp import hdrs, web
 
 from tokenweir.apis.endpoints import Target
+from tokenweir.apis.messages import for_chat_server
+from tokenweir.apis.optional_usage import ExtraUsage, ask_for_usage
 from tokenweir.apis.translate.base import Json
 from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
 from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
@@ -34,7 +36,6 @@ from tokenweir.pipeline.translation import (
     speaks,
 )
 from tokenweir.pipeline.translation_edits import TranslationEdits
-from tokenweir.pipeline.usage_injection import ExtraUsage, extra_usage
 from tokenweir.plugin_host.chain import Chain, blame
 from tokenweir.util.errors import Failure, Reject, Unreachable
 
@@ -98,7 +99,11 @@ class Forwarder:
             target = exchange._target
             if may_translate := target.api.translator and not target.passthrough:
                 backend.is_translated = await self._needs_translation(replica, is_unsure)
-            if (reply := await self._run_hooks()) is not None:
+            try:
+                reply = await self.chain.inbound("on_forward", exchange)
+            except Reject as refusal:
+                raise refusal if isinstance(refusal, Failure) else Declined(refusal) from None
+            if reply is not None:
                 self.is_answered = True
                 return as_if_sent(exchange, reply)
             if backend.is_translated:
@@ -128,13 +133,11 @@ class Forwarder:
         if is_large:
             await let_streams_run()
         sent = self._headers_for(replica, has_fallback)
-        query = self._query() if exchange.query else ""
+        query = self._query() if exchange._query else ""
         if exchange._client_target or target is not exchange._target:
-            headers.offer_key_as_bearer(sent)
-            sent = headers.without_prefixes(sent, ("anthropic-",))
-            query = query and "&".join(each for each in query.split("&") if each != "beta=true")
+            sent, query = for_chat_server(sent, query)
         sending = observer and observer.send(replica, target, query, sent, body)
-        return await (sending or replica.send(exchange.method, target, query, sent, body))
+        return await (sending or replica.send(exchange._method, target, query, sent, body))
 
     async def _needs_translation(self, replica: Replica, is_unsure: bool) -> bool:
         TranslationEdits.of(self.exchange).request.clear()
@@ -178,14 +181,6 @@ class Forwarder:
         server = await describe_server(replica, self.exchange.headers)
         return await count_tokens(send, json, server.dialect)
 
-    async def _run_hooks(self) -> Reply | None:
-        try:
-            return await self.chain.inbound("on_forward", self.exchange)
-        except Reject as refusal:
-            if isinstance(refusal, Failure):
-                raise
-            raise Declined(refusal) from None
-
     async def _adapt(self, replica: Replica) -> dict[str, Any]:
         """The fields that the core itself adds, which depend on the kind of server."""
         exchange, added = self.exchange, dict[str, Any]()
@@ -199,9 +194,10 @@ class Forwarder:
         dialect = await exchange.backend.identify(insist=False)
         if exchange._chose_max_tokens:
             api.respell_limit(exchange.body, dialect)
-        if asks_usage and (extra := extra_usage(exchange, dialect)):
-            self.extra_usage = extra
-            added |= extra.fields
+        if asks_usage:
+            running = exchange.running_usage
+            self.extra_usage = ask_for_usage(api, exchange.body, dialect, replica.url, running)
+            added |= self.extra_usage.fields if self.extra_usage else {}
         if is_salted:
             added |= cache_salt.fields(self._config.keys, exchange, dialect, replica.url)
         return added
@@ -237,8 +233,9 @@ class Forwarder:
     async def receive(self, upstream: UpstreamResponse) -> Answer:
         """Read a whole reply. What it is decides that: a request for a stream may get an error."""
         exchange, kind = self.exchange, headers.media_type(upstream.headers)
-        self.body.note_sent()
-        if exchange.method == "HEAD" or type(upstream) is UpstreamWebSocket:
+        if self.body.size > UNCOUNTED:
+            self.body.note_sent()
+        if exchange._method == "HEAD" or type(upstream) is UpstreamWebSocket:
             return upstream
         if kind == _EVENT_STREAM and upstream.status < 300:
             upstream.is_event_stream = True

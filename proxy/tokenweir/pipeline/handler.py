@@ -3,7 +3,9 @@
 from aiohttp import web
 
 from tokenweir.apis.endpoints import Target
+from tokenweir.apis.messages import is_from_its_client
 from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
+from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.backends.reports import list_models
 from tokenweir.backends.router import Router
 from tokenweir.config.model import Config, Route
@@ -90,7 +92,10 @@ class RequestHandler:
                 answer = await self._answer_ourselves()
             else:
                 answer = await self._send(route, body)
-            response = await self._respond(answer)
+            if isinstance(answer, Reply):
+                response = await self._respond(answer)
+            else:
+                response = await self._relay(answer)
         except Exception as error:
             response = self._responder.send_error(error)
         finally:
@@ -138,15 +143,7 @@ class RequestHandler:
                 return None
             if target.api.takes_json:
                 await own.expand(body)
-            self._stored = stored = StoredIds(
-                config, router, self._services.hub, target, self._exchange
-            )
-            # A stored response takes the route that it was made on, and so meets the same plugins.
-            if (model is None or target.stored_id) and stored.matters:
-                await stored.check()
-                if origin := stored.origin:
-                    self._model = origin.model
-                    model = origin.model if router.match(origin.model) else origin.backend
+            model = await self._model_of_stored(model)
         route = await self._find_route(model)
         self._use_chain_of(route)
         if target.api.translator and not target.passthrough:
@@ -154,6 +151,18 @@ class RequestHandler:
         if account and account.counts_tokens:
             await account.reserve(self._services.hub)
         return route
+
+    async def _model_of_stored(self, model: str | None) -> str | None:
+        """A stored response takes the route that it was made on, and so meets the same plugins."""
+        router, target = self._router, self._target
+        stored = StoredIds(self._config, router, self._services.hub, target, self._exchange)
+        self._stored = stored
+        if (model is None or target.stored_id) and stored.matters:
+            await stored.check()
+            if origin := stored.origin:
+                self._model = origin.model
+                return origin.model if router.match(origin.model) else origin.backend
+        return model
 
     async def _find_route(self, model: str | None) -> Route:
         try:
@@ -213,34 +222,36 @@ class RequestHandler:
         )
         return await self._failover.send()
 
-    async def _respond(self, answer: Answer) -> web.StreamResponse:
+    async def _respond(self, answer: Reply) -> web.StreamResponse:
+        exchange, chain, responder = self._exchange, self._chain, self._responder
+        lists_models = self._target.api.lists_models
+        is_reshaped = lists_models and is_from_its_client(self._request.headers)
+        if is_reshaped and answer.status == 404 and not self._is_answered:
+            # Few servers have a path for one model.
+            answer = await list_models(self._router, exchange)
+        if exchange._client_target and exchange.generates and not self._is_answered:
+            check_is_chat(answer)
+        self._meter = meter = TokenMeter(exchange)
+        meter.see_reply(answer)
+        if self._stored or lists_models:
+            await self._remember(answer)
+        status = answer.status
+        reply = await chain.outbound(exchange, answer)
+        if is_reshaped:
+            reply = in_anthropics_shape(reply)
+        # A plugin that put its own reply in place of an error, or asked the backend for a
+        # whole one, has not changed what the client is waiting for.
+        is_replaced = reply is not answer or reply.status != status
+        as_stream = (
+            self._client_streams
+            and (is_replaced or not wants_stream(exchange) or responder.translation is not None)
+            and not reply.is_error
+        )
+        return await responder.send_whole(reply, chain, as_stream)
+
+    async def _relay(self, answer: UpstreamResponse) -> web.StreamResponse:
         exchange, chain, responder = self._exchange, self._chain, self._responder
         self._meter = meter = TokenMeter(exchange)
-        if isinstance(answer, Reply):
-            lists_for_anthropic = (
-                self._target.api.lists_models and "anthropic-version" in self._request.headers
-            )
-            if lists_for_anthropic and answer.status == 404 and not self._is_answered:
-                # Few servers have a path for one model.
-                answer = await list_models(self._router, exchange)
-            if exchange._client_target and exchange.generates and not self._is_answered:
-                check_is_chat(answer)
-            meter.see_reply(answer)
-            if self._stored or self._target.api.lists_models:
-                await self._remember(answer)
-            status = answer.status
-            reply = await chain.outbound(exchange, answer)
-            if lists_for_anthropic:
-                reply = in_anthropics_shape(reply)
-            # A plugin that put its own reply in place of an error, or asked the backend for a
-            # whole one, has not changed what the client is waiting for.
-            is_replaced = reply is not answer or reply.status != status
-            as_stream = (
-                self._client_streams
-                and (is_replaced or not wants_stream(exchange) or responder.translation is not None)
-                and not reply.is_error
-            )
-            return await responder.send_whole(reply, chain, as_stream)
         if answer.is_event_stream:
             on_event = self._remember if self._stored else None
             self._stream = Stream(self._config, exchange, meter, answer, self._failover, on_event)

@@ -11,7 +11,7 @@ from aiohttp import web
 from tokenweir.config.model import Config
 from tokenweir.core.exchange import Exchange
 from tokenweir.net import headers
-from tokenweir.net.body_budget import UNCOUNTED, Hold
+from tokenweir.net.body_budget import Hold
 from tokenweir.net.upload import COPIES, BodyReader, Upload
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
@@ -58,7 +58,7 @@ class RequestBody:
 
     def note_sent(self) -> None:
         """The copy that was sent is no longer in memory."""
-        if self.size > UNCOUNTED and not self._was_sent:
+        if not self._was_sent:
             self._was_sent = True
             self.hold.shrink(max(self.hold.size - self.size, self.size))
 

@@ -42,8 +42,9 @@ class TokenMeter:
 
     @property
     def blank(self) -> bool:
-        ended = self._progress.has_ended or any(self._progress.is_finished.values())
-        return ended and self._exchange.generates and not (self._stats.has_output or self.saw_error)
+        if self._stats.has_output or self.saw_error or not self._exchange.generates:
+            return False
+        return self._progress.has_ended or any(self._progress.is_finished.values())
 
     @property
     def has_said_nothing(self) -> bool:

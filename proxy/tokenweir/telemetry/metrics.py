@@ -102,8 +102,9 @@ class Metrics:
     ) -> None:
         stats = exchange.stats
         served = model, backend = (model, exchange.backend.name if exchange.backend else "")
-        self._requests[model, backend, exchange.client_endpoint, status] += 1
-        self._duration[model, backend, exchange.client_endpoint].add(stats.duration)
+        endpoint = exchange.client_endpoint
+        self._requests[model, backend, endpoint, status] += 1
+        self._duration[model, backend, endpoint].add(stats.duration)
         if stats.ttft is not None:
             self._ttft[served].add(stats.ttft)
         if stats.input_tokens:

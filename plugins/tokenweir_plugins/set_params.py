@@ -29,6 +29,9 @@ class SetParams:
     def on_request(self, exchange: Exchange) -> None:
         listed = self.endpoints
         if not (exchange.generates if listed is None else exchange.endpoint in listed):
+            # Other fields would be foreign to the translation, but a cap must hold all the same.
+            if listed and exchange.client_endpoint in listed:
+                self._apply_caps(exchange)
             return
         body = exchange.body
         for path in self.remove:
@@ -42,6 +45,9 @@ class SetParams:
                 _set(exchange, path, value)
         for path, value in self.overrides.items():
             _set(exchange, path, value)
+        self._apply_caps(exchange)
+
+    def _apply_caps(self, exchange: Exchange) -> None:
         for path, cap in self.caps.items():
             _cap(exchange, path, cap)
 

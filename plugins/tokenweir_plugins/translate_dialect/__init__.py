@@ -19,6 +19,7 @@ from tokenweir_plugins.translate_dialect.tool_choice import adapt_tool_choice
 _RESPELT = frozenset({*EXTENSION_FIELDS, *PLAIN_FIELDS, "structured_outputs", "response_format"})
 _RESPELT |= {"max_completion_tokens", "n_predict", *FORMAT_HOLDERS.values()}
 _SELF_HOSTED = frozenset(KNOWN_DIALECTS) - {"openai"}
+_CAN_CONTINUE = _SELF_HOSTED - {"ollama"} | {"tokenweir"}
 _WATCHED = _RESPELT | AT_RISK | {"tool_choice"}
 
 
@@ -39,6 +40,8 @@ class TranslateDialect:
                     functools.partial(_adapt, backend, "chat")
                 )
             return
+        if exchange.client_endpoint == "messages" and body.get("continue_final_message"):
+            await _check_prefill(backend)
         is_messages = endpoint == "messages" or exchange.path.endswith("/messages/count_tokens")
         if (
             is_messages
@@ -48,6 +51,13 @@ class TranslateDialect:
             exchange.body = body = stripped
         if exchange.generates and _depends_on_server(body, endpoint):
             await _adapt(backend, endpoint, body)
+
+
+async def _check_prefill(backend: Backend) -> None:
+    """The request was translated for the route's first backend, and this may be a fallback."""
+    if await backend.identify(insist=False) not in _CAN_CONTINUE:
+        message = f"Backend {backend.name} cannot continue an assistant message (prefill)."
+        raise Reject(message, param="messages", code="unsupported_parameter")
 
 
 async def _adapt(backend: Backend, endpoint: str, body: dict[str, Any]) -> None:

@@ -243,3 +243,26 @@ async def test_keys_are_charged_salted_and_limited(
     refused = await ask(client, path, as_key("a"), stream=stream)
     assert refused.status == 429 and "Retry-After" in refused.headers
     assert refused.json.get("type") == ("error" if path == MESSAGES else None)
+
+
+@each_api
+@first_and_fallback
+async def test_a_cap_for_the_clients_api_holds(translating, chat_only, path, is_fallback):
+    capping = {"caps": {"max_tokens": 5}, "endpoints": [path.removeprefix("/v1/")]}
+    await ask(await translating([{"set_params": capping}], is_fallback), path)
+    assert chat_only.last.json["max_tokens"] == 5
+
+
+@pytest.mark.parametrize(("dialect", "status"), [("sglang", 200), ("generic", 529)])
+async def test_a_prefill_goes_only_to_a_fallback_that_continues_it(
+    proxy, chat_only, overloaded, dialect, status
+):
+    backends = {
+        "a": {"url": overloaded.url, "dialect": "vllm", "apis": ["chat"]},
+        "b": {"url": chat_only.url, "dialect": dialect},
+    }
+    client = await proxy(
+        backends=backends, routes=[{"model": "*", "backend": "a", "fallback": "b"}]
+    )
+    messages = [*ASKED[MESSAGES]["messages"], {"role": "assistant", "content": "Well"}]
+    assert (await ask(client, MESSAGES, messages=messages)).status == status

@@ -5,6 +5,7 @@ from typing import Any
 
 # With these, a server keeps something, or runs tools that the request does not list.
 _STATEFUL_FIELDS = ("background", "conversation", "mcp_servers", "container")
+_TELLING = frozenset({*_STATEFUL_FIELDS, "tools", "prompt", "input"})
 # Tools that the client runs, and those with which a server only looks something up. Any other
 # kind may change something, such as `mcp`, `code_interpreter` or one that is new.
 _HARMLESS_TOOL = re.compile(
@@ -16,6 +17,8 @@ _HARMLESS_TOOL = re.compile(
 
 def has_side_effects(body: dict[str, Any]) -> bool:
     """Whether a server that runs this inference request may change something by it."""
+    if _TELLING.isdisjoint(body):
+        return False
     if any(map(body.get, _STATEFUL_FIELDS)) or _any_may_act(body.get("tools")):
         return True
     # In Responses, `prompt` names a stored template, which has tools of its own.

@@ -36,6 +36,7 @@ _MORE_INPUT = (
 # Events of Responses and Messages; Groq; Cohere.
 _WRAPPERS = ("response", "message", "x_groq", "delta")
 _OWN_MEMBERS = ("usage", "usageMetadata", "meta", "timings", *_INPUT[-2:], *_OUTPUT[-2:])
+_OPENAIS = frozenset(each[0] for each in (_INPUT, _OUTPUT, _TOTAL, _INPUT_DETAILS, _OUTPUT_DETAILS))
 _MAY_REPORT = frozenset({*_OWN_MEMBERS, *_WRAPPERS, "choices"})
 
 BYTES_PER_TOKEN = 4
@@ -99,6 +100,9 @@ def usage_in(json: Json) -> Json:
 
 
 def _read_usage(usage: Json) -> Counts:
+    if _OPENAIS.issuperset(usage) and (output := running_output(usage)):
+        cached = _detail(usage, _INPUT_DETAILS, "cached_tokens") if len(usage) > 3 else None
+        return Counts(as_count(usage["prompt_tokens"]), cached, output)
     if "billed_units" in usage or "tokens" in usage:  # Cohere's
         usage = usage | as_object(usage.get("billed_units")) | as_object(usage.get("tokens"))
     prompt, output, total = _first(usage, _INPUT), _first(usage, _OUTPUT), _first(usage, _TOTAL)

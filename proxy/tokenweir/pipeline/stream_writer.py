@@ -204,4 +204,4 @@ class TranslatingWriter(StreamWriter):
         return self.take() + await self._translation.last_frames(error)
 
     def _sign_of_life(self) -> bytes:
-        return self._translation.translator.keepalive()
+        return self._translation.keepalive()

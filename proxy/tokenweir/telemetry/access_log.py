@@ -117,17 +117,31 @@ def _line(form: Format, entry: Entry) -> bytes:
     entry.time = f"{_second(int(entry.time))}.{int(entry.time * 1000) % 1000:03}Z"
     if form == "json":
         return f"{json.dumps(msgspec.structs.asdict(entry), separators=(',', ':'))}\n".encode()
+    fields = msgspec.structs.astuple(entry)
     line = (
-        f"{entry.time} {_word(entry.method)} {_word(entry.path)} {entry.status} "
-        f"outcome={entry.outcome} id={entry.id}"
+        f"{entry.time} {_opening(*fields[1:5])} id={entry.id}"
+        f"{'' if entry.x_request_id is None else _labelled(6, entry.x_request_id)}"
+        f"{_labelled(7, *fields[7:13])}"
     )
-    for label, value in zip(_LABELS, msgspec.structs.astuple(entry)[6:], strict=True):
-        if value is not None:
-            line += f"{label}{value if type(value) is int else _word(value)}"
+    for label, count in zip(_LABELS[13:], fields[13:], strict=True):
+        if count is not None:
+            line += f"{label}{count}"
     return f"{line}\n".encode()
 
 
-_LABELS = [f" {name}=" for name in Entry.__struct_fields__[6:]]
+_LABELS = [f" {name}=" for name in Entry.__struct_fields__]
+
+
+@functools.lru_cache(maxsize=256)
+def _opening(method: str, path: str, status: int | None, outcome: str | None) -> str:
+    return f"{_word(method)} {_word(path)} {status} outcome={outcome}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _labelled(first: int, *values: object) -> str:
+    """These fields of an entry, from the one at that place on. Most lines repeat them."""
+    pairs = zip(_LABELS[first:], values, strict=False)
+    return "".join(f"{label}{_word(value)}" for label, value in pairs if value is not None)
 
 
 @functools.lru_cache(maxsize=1)
@@ -135,7 +149,6 @@ def _second(since_epoch: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(since_epoch))
 
 
-@functools.lru_cache(maxsize=1024)
 def _word(value: object) -> str:
     """Clients choose some of these, and must not be able to forge a field or a line."""
     text = str(value)

@@ -3,6 +3,7 @@
 import logging
 import ssl
 
+from aiohttp import hdrs
 from yarl import URL
 
 from tokenweir.backends.client.aiohttp_client import AiohttpClient
@@ -50,7 +51,7 @@ class HttpClient:
         patience: float | None = None,
     ) -> UpstreamResponse:
         """`patience` is a shorter limit on the server's silence, once it is connected."""
-        sent["Accept-Encoding"] = "identity"
+        sent[hdrs.ACCEPT_ENCODING] = "identity"
         # An upload can be read only once, so it cannot risk a connection that is closing either.
         may_reuse = type(body) is bytes and not is_sent_once(sent)
         while True:
@@ -76,7 +77,7 @@ class HttpClient:
 
     def _is_usual(self, method: str, url: URL, sent: Headers) -> bool:
         is_direct = url.scheme == "http" and self._peer.proxy is None
-        return method == "POST" and is_direct and "Upgrade" not in sent
+        return method == "POST" and is_direct and hdrs.UPGRADE not in sent
 
     def _note_closed(self) -> None:
         self.open_answers -= 1

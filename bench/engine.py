@@ -75,6 +75,9 @@ def main():
             f"{n} streams, tokens/s": functools.partial(streams, clients=n)
             for n in arguments.clients
         },
+        "1 stream beside a busy process, tokens/s": functools.partial(
+            engine_loads.beside_a_busy_process, words=arguments.words
+        ),
         "shared prompt, s": functools.partial(
             engine_loads.shared_prompt, words=arguments.system_words
         ),

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 import time
 
 import jsonschema
@@ -45,6 +47,17 @@ async def streams(session, url, chance, clients, words):
     """Tokens a second. No two prompts are alike, so that no server gains from a cache."""
     prompts = [[{"role": "user", "content": text(chance, words)}] for _ in range(clients)]
     return clients * 128 / await timed(*(stream(session, url, each, 128) for each in prompts))
+
+
+async def beside_a_busy_process(session, url, chance, words):
+    """Tokens a second of one short stream. The other process starts first, as a build would."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            await asyncio.sleep(0.2)
+            messages = [{"role": "user", "content": text(chance, words)}]
+            return 64 / await timed(stream(session, url, messages, 64))
+        finally:
+            busy.kill()
 
 
 async def shared_prompt(session, url, chance, words):

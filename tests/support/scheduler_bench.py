@@ -16,9 +16,9 @@ class Bench:
         self.replies, self.unfinished, self.steps = {}, set(), []
         start_step = context.start_step
 
-        def recording():
+        def recording(*arguments):
             self.steps.append(len(context._tokens))
-            return start_step()
+            return start_step(*arguments)
 
         context.start_step = recording
 

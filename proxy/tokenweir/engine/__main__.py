@@ -67,6 +67,9 @@ def main() -> None:
     logging.getLogger().setLevel(logging.WARNING)
     logging.getLogger("tokenweir").setLevel(logging.INFO)
     logging.getLogger("gguf").setLevel(logging.ERROR)
+    # By default, a thread spins for milliseconds while it waits for one that has lost its core.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     # The computing thread takes the GIL back after each step; do not keep it waiting.
     sys.setswitchinterval(0.0005)
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tokenweir.engine.llama import bindings
 from tokenweir.engine.llama.model import Model
+from tokenweir.engine.llama.thread_count import ThreadCount
 from tokenweir.util.errors import StartupError
 
 #: How many of its best logits come back for a sequence that is shortlisted on the device.
@@ -59,6 +60,9 @@ class Context:
         self._tokens, self._positions, self._ids = array("i"), array("i"), array("i")
         #: Where each token that will have logits stands in the step.
         self.outputs: list[int] = []
+        self.threads = model.threads
+        is_fixed = model.options.threads or model.threads == 1
+        self._thread_count = None if is_fixed else ThreadCount(model.threads)
 
     def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> int:
         """Put a sequence's next tokens in the coming step, with logits for the last `outputs`.
@@ -75,8 +79,16 @@ class Context:
         self.outputs.extend(range(end - outputs, end))
         return row
 
-    def start_step(self) -> bool:
-        """False if the cache had no room. A GPU works on after this returns."""
+    def start_step(self, must_repeat: bool = False) -> bool:
+        """False if the cache had no room. A GPU works on after this returns.
+
+        Fewer threads may round a sum otherwise, so a step that `must_repeat` has them all.
+        """
+        if self._thread_count is not None:
+            free = self._thread_count.for_next_step()
+            if (threads := self.model.threads if must_repeat else free) != self.threads:
+                llama_cpp.llama_set_n_threads(self.handle, threads, threads)
+                self.threads = threads
         count = len(self._tokens)
         wanted = np.zeros(count, np.int8)
         wanted[self.outputs] = 1
@@ -104,6 +116,8 @@ class Context:
     def finish_step(self) -> None:
         """Wait for the GPU here, where the GIL is free."""
         llama_cpp.llama_synchronize(self.handle)
+        if self._thread_count is not None:
+            self._thread_count.note_step()
 
     def step(self) -> None:
         if not self.start_step():

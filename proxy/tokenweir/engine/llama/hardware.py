@@ -12,6 +12,7 @@ from pathlib import Path
 from tokenweir.engine.llama.bindings import bind
 
 _GPU_DEVICE_TYPES = (1, 2)  # Discrete and integrated, in ggml_backend_dev_type.
+_CPU_TIMES = re.compile(r"^cpu(\d+) \d+ \d+ \d+ (\d+) (\d+)", re.MULTILINE)
 
 # llama-cpp-python binds none of ggml.
 _device_count = bind("ggml_backend_dev_count", c_size_t)
@@ -57,6 +58,17 @@ def cpu_cores() -> int:
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     allowed = math.ceil(int(quota) / int(period)) if quota.isdigit() else len(cores)
     return min(len(cores), allowed)
+
+
+def idle_seconds() -> float | None:
+    """How long the CPUs that we may use have been idle, in all. Only Linux tells."""
+    if sys.platform != "linux":
+        return None
+    ours = os.sched_getaffinity(0)
+    rows = [row for row in _CPU_TIMES.findall(_read("/proc/stat")) if int(row[0]) in ours]
+    ticks = sum(int(idle) + int(awaiting_disk) for _, idle, awaiting_disk in rows)
+    # Sandboxes such as gVisor show only zeros.
+    return ticks / os.sysconf("SC_CLK_TCK") if ticks else None
 
 
 def free_memory() -> int:

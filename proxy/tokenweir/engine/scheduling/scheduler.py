@@ -180,7 +180,7 @@ class Scheduler:
         if not self._cache.can_cut:
             likely_forks = (found.common, len(job.prompt) - _UNSETTLED_TAIL)
             pauses = {at for at in likely_forks if at - found.ready.length >= _WORTH_SHARING}
-        if job.sampling.seed != -1:
+        if sequence.is_seeded:
             # A repeat finds all but the last token cached, and must round as the first did.
             pauses.add(len(sequence.tokens) - 1)
         return pauses
@@ -200,7 +200,7 @@ class Scheduler:
             rows.append(context.add(lane.id, lane.held, lane.tokens[lane.held : end], outputs))
         self.watchdog.note_step(size)
         began = time.perf_counter()
-        if not context.start_step():
+        if not context.start_step(any(each.is_seeded for each, _ in pieces)):
             # Some kind of memory counts its cells differently than we do.
             return None if cache.forget_idle() else self._send_back_newest()
         host_seconds = collections.defaultdict[str, float](float)

@@ -30,6 +30,7 @@ class Sequence:
         """Takes next to no memory until it is begun."""
         self.job = job
         self.client = job.client
+        self.is_seeded = job.sampling.seed != -1
         self.guide: Guide | None = None
         self.is_begun = self.is_closed = False
         #: A prefix that another sequence is computing, for which this one waits.

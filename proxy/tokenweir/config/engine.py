@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from tokenweir.config.backend import Queueing
-from tokenweir.util.units import Count, Seconds
+from tokenweir.util.units import Count, Mebibytes, Seconds
 
 HUB_SOURCE = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<file>.+\.gguf))?")
 #: What the engine answers, by the path that is POSTed to.
@@ -41,6 +41,8 @@ class EngineOptions(Queueing):
     context: _Tokens | None = None
     #: The size of the KV cache, which all requests share.
     cache_tokens: _Tokens | None = None
+    #: Host memory for prefixes that have left the KV cache. 0 keeps none.
+    host_cache_mib: Annotated[Mebibytes, Meta(ge=0)] | None = None
     #: How many requests generate at once.
     slots: _Slots | None = None
     threads: Count | None = None

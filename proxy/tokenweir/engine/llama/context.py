@@ -4,6 +4,7 @@ import ctypes
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from llama_cpp import llama_cpp
@@ -44,6 +45,8 @@ class Layout:
     ids: int
     #: How many of those, from 0, have their logits shortlisted on the device.
     shortlisting_ids: int = 0
+    #: The host memory for prefixes that have left the KV cache.
+    host_bytes: int = 0
 
     @property
     def step_outputs(self) -> int:
@@ -158,8 +161,23 @@ class Context:
     def bytes_of(self, sequence: int) -> int:
         return int(llama_cpp.llama_state_seq_get_size(self.handle, sequence))
 
+    def save(self, sequence: int, size: int) -> NDArray[np.uint8]:
+        """A copy of the sequence's memory, whose `size` is `bytes_of` it."""
+        state = np.empty(size, np.uint8)
+        llama_cpp.llama_state_seq_get_data(self.handle, _address(state), size, sequence)
+        return state
+
+    def restore(self, sequence: int, state: NDArray[np.uint8]) -> bool:
+        """False if the cache had no room."""
+        at = _address(state)
+        return bool(llama_cpp.llama_state_seq_set_data(self.handle, at, len(state), sequence))
+
     def close(self) -> None:
         llama_cpp.llama_free(self.handle)
+
+
+def _address(state: NDArray[np.uint8]) -> Any:
+    return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 
 def _create(model: Model, layout: Layout) -> llama_cpp.llama_context_p:

@@ -1,9 +1,10 @@
 """Fit the context, the KV cache and the slots to the model and to the memory there is."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenweir.config.engine import EngineOptions
+from tokenweir.engine.llama import hardware
 from tokenweir.engine.llama.context import Context, Layout
 from tokenweir.engine.llama.model import Model
 from tokenweir.util.errors import StartupError
@@ -15,6 +16,7 @@ _LEAST_CONTEXT = 1024
 _LONGEST_EMBEDDED = 8192
 # The rest is for llama.cpp's working buffers, other models and the machine's other work.
 _SHARE_OF_MEMORY = 0.5
+_SHARE_FOR_HOST_CACHE, _MOST_HOST_BYTES = 0.125, 8 * 2**30
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,16 @@ def context_for_generating(model: Model, memory: Memory) -> Context:
     layouts = (plan(options, trained, memory, free >> n, bool(model.gpus)) for n in range(8))
     for layout in dict.fromkeys(layouts):
         try:
-            return Context(model, layout)
+            return Context(model, replace(layout, host_bytes=_host_bytes(model)))
         except StartupError as error:
             problem = error
     raise StartupError(f"{problem}; if memory is short, lower context, cache_tokens or slots")
+
+
+def _host_bytes(model: Model) -> int:
+    if (mebibytes := model.options.host_cache_mib) is not None:
+        return int(mebibytes * 2**20)
+    return min(_MOST_HOST_BYTES, int(hardware.free_memory() * _SHARE_FOR_HOST_CACHE))
 
 
 def context_for_embedding(model: Model) -> Context:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenweir.engine.llama.context import Context
+from tokenweir.engine.scheduling.host_cache import HostCache, common_length
 
 # Trimming in pieces spares a call into llama.cpp for every token.
 _TRIM = 64
@@ -49,6 +50,7 @@ class Lookup(NamedTuple):
 class PrefixCache:
     def __init__(self, context: Context, can_cut: bool) -> None:
         layout = context.layout
+        self.host = HostCache(context, can_cut, layout.host_bytes)
         self._context = context
         self.can_cut = can_cut
         self._capacity = layout.capacity
@@ -70,7 +72,7 @@ class PrefixCache:
             if lane.salt != salt:
                 continue
             known = len(lane.tokens) if lane.is_busy else lane.held
-            common = _common_length(wanted, lane.tokens, known)
+            common = common_length(wanted, lane.tokens, known)
             longest = max(longest, common)
             if common > max(lane.held, coming.length):
                 coming = Match(lane, common)
@@ -94,6 +96,24 @@ class PrefixCache:
         elif reused.lane is not None:
             needed -= min(reused.length, self._shared[reused.lane.id, ids].max(initial=0))
         return needed <= self._capacity
+
+    def bring_back(self, tokens: "array[int]", salt: object, at_hand: int, needed: int) -> bool:
+        """Fetch a longer prefix from host memory. True means that the idle lanes have changed."""
+        if (saved := self.host.find(tokens, salt, at_hand)) is None:
+            return False
+        # It will share no cells with the busy lanes.
+        held = len(saved.tokens)
+        if not self.would_fit(max(held, needed), Match()):
+            return False
+        if self.make_room(held):
+            lane = Lane(self._take_id(), saved.tokens, salt)
+            if self._context.restore(lane.id, saved.state):
+                lane.held = held
+                self.used += held
+                self._idle.append(lane)
+            else:
+                self._drop(lane)
+        return True
 
     def open(self, tokens: "array[int]", salt: object, reused: Match, shortlisting: bool) -> Lane:
         source = reused.lane
@@ -139,7 +159,7 @@ class PrefixCache:
         while (short := self.used + cells - self._capacity) > 0:
             if not self._idle:
                 return False
-            lane = self._idle[0]
+            self._offer_to_host(lane := self._idle[0])
             length = lane.held - max(short, _TRIM)
             if length > self._shared[lane.id].max() and self._can_end_at(lane, length):
                 self._context.cut(lane.id, length)
@@ -158,11 +178,17 @@ class PrefixCache:
 
     def _take_id(self) -> int:
         if not self._free_ids:
+            self._offer_to_host(self._idle[0])
             self._drop(self._idle.pop(0))
         # The lowest, since llama.cpp batches recurrent sequences only if their ids are adjacent.
         lowest = min(self._free_ids)
         self._free_ids.remove(lowest)
         return lowest
+
+    def _offer_to_host(self, lane: Lane) -> None:
+        # A recurrent state is of no use to a lane that merely shares its cells.
+        staying = int(self._shared[lane.id].max()) if self.can_cut else 0
+        self.host.offer(lane.id, lane.tokens[: lane.held], lane.salt, lane.held - staying)
 
     def _share(self, source: Lane, lane: Lane, length: int) -> None:
         self._context.copy(source.id, lane.id)
@@ -179,12 +205,3 @@ class PrefixCache:
         self._shared[lane.id] = self._shared[:, lane.id] = 0
         is_shortlisting = lane.id < self._shortlisting
         (self._free_shortlisting_ids if is_shortlisting else self._free_ids).add(lane.id)
-
-
-def _common_length(wanted: np.ndarray, tokens: "array[int]", limit: int) -> int:
-    limit = min(limit, len(wanted))
-    if not limit:
-        return 0
-    differs = wanted[:limit] != np.frombuffer(tokens, np.int32, limit)
-    first = int(differs.argmax())
-    return first if differs[first] else limit

@@ -156,6 +156,11 @@ class Scheduler:
                 return False
             self._send_back(displaced)
             displaced = None
+        reusable = sequence.tokens[: sequence.reusable]
+        if cache.bring_back(
+            reusable, job.salt, found.ready.length, len(sequence.tokens) + headroom
+        ):
+            found = cache.look_up(reusable, job.salt)
         lane = cache.open(sequence.tokens, job.salt, found.ready, sequence.shortlisted)
         lane.pauses = self._pauses(sequence, found)
         sequence.start_turn(lane)
@@ -213,6 +218,7 @@ class Scheduler:
         model_seconds = max(0, time.perf_counter() - began - sum(host_seconds.values()))
         cache.used += size
         self._advance(pieces, rows, host_seconds)
+        cache.host.note_speed(size, model_seconds)
         self._planner.note_speed(size, time.perf_counter() - began)
         return self._rests.note_step(model_seconds, host_seconds)
 

@@ -44,6 +44,7 @@ bench: .venv/dev.installed $(PEERS:%=.tools/%.installed)
 	$(BIN)/python bench/large_requests.py
 	$(BIN)/python bench/scheduler.py
 	$(BIN)/python bench/engine.py
+	$(BIN)/python bench/engine_eviction.py
 
 clean:
 	rm -rf .venv .tools dist

@@ -178,3 +178,23 @@ async def test_tokens_are_translated_as_other_chunks_are(proxy, upstream, plugin
     one, other = [[each for each in events if "signature" not in str(each)] for events in said]
     assert one == other
     assert str(one).count('"\\n') == 3
+
+
+@pytest.mark.parametrize("others", [[], ["defaults"]])
+async def test_a_hook_that_reads_before_it_returns_gets_every_token(
+    proxy, upstream, plugin, others
+):
+    reads_first = plugin("""
+        @hookimpl
+        async def on_stream(events):
+            seen.extend([event async for event in events])
+
+            async def again():
+                for event in seen:
+                    yield event
+
+            return again()
+    """)
+    upstream.streams(*apart(text("a"), text("b"), text("c"), FINISH, DONE))
+    assert (await (await proxy([str(reads_first), *others])).stream()).text == "abc"
+    assert len(reads_first.seen) == 4

@@ -7,23 +7,25 @@ import threading
 import pytest
 
 from tokenweir import Event, Exchange, Reply, Rewrite
+from tokenweir.apis.endpoints import classify
 from tokenweir.testing import chunk, reply, run
 from tokenweir.text import pacing, scanner, stream_rewriter
 from tokenweir_plugins._off_loop import in_thread_if_large
 
+CHAT, COMPLETIONS = classify("POST", "/v1/chat/completions"), classify("POST", "/v1/completions")
 ARGUMENTS = json.dumps({"lines": ["a secret\n" * 9] * 300, "file": 'é "secret"\n' * 3000})
 CALLS = [{"index": 0, "function": {"arguments": ARGUMENTS}}]
 
 
 async def in_request(rewrite):
     messages = [{"tool_calls": json.loads(json.dumps(CALLS))}]
-    await rewrite.request_async(Exchange("POST", "/", "chat", body={"messages": messages}))
+    await rewrite.request_async(Exchange("POST", CHAT, body={"messages": messages}))
     return messages[0]["tool_calls"][0]["function"]["arguments"]
 
 
 async def in_reply(rewrite):
     whole = Reply(reply(tool_calls={"f": ARGUMENTS}))
-    await rewrite.reply_async(Exchange("POST", "/", "chat"), whole)
+    await rewrite.reply_async(Exchange("POST", CHAT), whole)
     return whole.json["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"]
 
 
@@ -53,7 +55,7 @@ async def test_the_loop_runs_between_slices_of_large_arguments(way):
 
 async def test_text_that_is_held_past_the_window_is_still_rewritten_whole(monkeypatch):
     monkeypatch.setattr(scanner, "_MAX_WINDOW", 10_000)
-    request = Exchange("POST", "/", "completions", body={"prompt": f"<{'a' * 99_000}> <b> c"})
+    request = Exchange("POST", COMPLETIONS, body={"prompt": f"<{'a' * 99_000}> <b> c"})
     await Rewrite("<.*?>", "#").request_async(request)
     assert request.body["prompt"] == "# # c"
 

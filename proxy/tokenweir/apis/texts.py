@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tokenweir.apis.translate.chat_blocks import pack_state, unpack_state
 from tokenweir.util import jsonio
 
 Kind = Literal["text", "reasoning", "arguments", "error", "echo"]
@@ -31,6 +32,8 @@ _WRAPPERS: dict[str, Kind | None] = {
     "reasoning_details": "reasoning",
 }
 _MEMBERS = _TEXTS | _WRAPPERS
+# A translation packs text into these, which the client can read and the model is later given.
+_PACKED = ("encrypted_content", "signature")
 _PARSED_ARGUMENTS = ("arguments", "input", "action", "operation")
 PROMPT_ROLES = {
     **dict.fromkeys(("system", "instructions"), "system"),
@@ -86,6 +89,25 @@ class Text:
 
     def __repr__(self) -> str:
         return f"Text({self.value!r}, kind={self.kind!r}, role={self.role!r})"
+
+
+@dataclass(slots=True, repr=False)
+class _PackedText(Text):
+    """One inside the packed state that `_trail` leads to."""
+
+    _state: dict[str, Any]
+    _inner: Text
+
+    @property
+    def value(self) -> str:
+        return self._inner.value
+
+    @value.setter
+    def value(self, text: str) -> None:
+        if text != self._inner.value:
+            self._inner.value = text
+            holder, key = self._trail[-1]
+            holder[key] = pack_state(self._state)
 
 
 def prompt_texts(body: dict[str, Any], roles: dict[str, str]) -> list[Text]:
@@ -162,7 +184,7 @@ def of_first_choice(texts: list[Text], kind: Kind) -> list[Text]:
             return not root[member][text._trail[1][1]].get("index")
         return bool(member != "output_text")  # A copy of the rest, for convenience.
 
-    return [text for text in texts if text.kind == kind and is_first(text)]
+    return [text for text in texts if type(text) is Text and text.kind == kind and is_first(text)]
 
 
 def remove_tokens(json: Any) -> None:
@@ -202,6 +224,11 @@ def _collect(trail: Trail, kind: Kind, role: str, found: list[Text]) -> None:
         for name in value:
             if name in _MEMBERS or (name == "data" and label == "text"):
                 _collect((*trail, (value, name)), _MEMBERS.get(name) or kind, role, found)
+            elif name in _PACKED and (state := unpack_state(value[name])):
+                inside: list[Text] = []
+                _collect((([state], 0),), kind, role, inside)
+                at = (*trail, (value, name))
+                found += [_PackedText(each.kind, each.role, at, state, each) for each in inside]
 
 
 def _told_by_type(label: str, kind: Kind, role: str) -> tuple[Kind, str]:

@@ -77,7 +77,7 @@ class Replica:
         self._checking: asyncio.Task[bool] | None = None
         self._is_draining = False
         self.apis = SpokenApis(f"Backend {backend_name}", self._post_nothing)
-        if self._is_like_anthropic or self._dialect == "openai":
+        if self._is_like_anthropic or dialects.by_address(address) == "openai":
             self.declare_apis(["messages"] if self._is_like_anthropic else ["responses"])
 
     def declare_apis(self, endpoints: Container[str]) -> None:

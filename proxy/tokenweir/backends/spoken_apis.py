@@ -26,6 +26,8 @@ class SpokenApis:
         self.declared: dict[str, bool] = {}
         self._found: dict[str, bool] = {}
         self._asked_at: dict[str, float] = {}
+        #: Where the last probe's key was refused.
+        self._refused: set[str] = set()
         self._asking = asyncio.Lock()
 
     async def has(self, endpoint: str, path: str, client: Headers) -> bool | None:
@@ -39,8 +41,13 @@ class SpokenApis:
             return known
         async with self._asking:
             # Those who waited for a probe share its result.
-            if self._asked_at.get(endpoint, 0) < now:
+            if self._asked_at.get(endpoint, 0) >= now:
+                return self._found.get(endpoint)
+            if endpoint not in self._refused:
                 await self._ask(endpoint, path, client)
+                return self._found.get(endpoint)
+        # A refused key's result is not shared, so taking turns would only make a queue.
+        await self._ask(endpoint, path, client)
         return self._found.get(endpoint)
 
     def known(self, endpoint: str) -> bool | None:
@@ -59,6 +66,9 @@ class SpokenApis:
         # The next client's key may be better, so that one does not share this result.
         if reply is None or reply.status not in (401, 403) or endpoint in self._found:
             self._asked_at[endpoint] = time.monotonic()
+            self._refused.discard(endpoint)
+        else:
+            self._refused.add(endpoint)
         if reply is None or (is_spoken := shows_a_route(reply)) is None:
             return
         if is_spoken and endpoint in self._found and not reply._peek():

@@ -141,7 +141,10 @@ class Forwarder:
 
     async def _needs_translation(self, replica: Replica, is_unsure: bool) -> bool:
         TranslationEdits.of(self.exchange).request.clear()
-        is_spoken = await speaks(replica, self.exchange)
+        if is_unsure and replica.health.is_up:  # It has just been asked, and did not say.
+            is_spoken = replica.apis.known(self.exchange._prompt_api.endpoint)
+        else:
+            is_spoken = await speaks(replica, self.exchange)
         if is_spoken is False and is_unsure:
             # The chain was not shown chat, as a guard for this backend may count on.
             message = f"Backend {replica.backend_name} has only now said what it speaks; try again."

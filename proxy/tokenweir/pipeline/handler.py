@@ -4,6 +4,7 @@ from aiohttp import web
 
 from tokenweir.apis.endpoints import Target
 from tokenweir.apis.messages import is_from_its_client
+from tokenweir.apis.translate.responses.own_items import with_summaries_as_text
 from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.backends.reports import list_models
@@ -148,6 +149,9 @@ class RequestHandler:
         self._use_chain_of(route)
         if target.api.translator and not target.passthrough:
             await self._translate_if_needed(route)
+        if self._own and not self._exchange._client_target:
+            # The model will read them, so the plugins must be able to.
+            self._exchange.body = with_summaries_as_text(self._exchange.body)
         if account and account.counts_tokens:
             await account.reserve(self._services.hub)
         return route

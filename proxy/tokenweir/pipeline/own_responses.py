@@ -6,7 +6,7 @@
 import asyncio
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from tokenweir.apis.translate.base import Json
@@ -26,6 +26,8 @@ from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
 
 Query = Mapping[str, str]
+#: Waits until there is memory for so many more bytes of JSON.
+MakeRoom = Callable[[int], Awaitable[None]] | None
 _MOST_REFERENCES = 10_000
 # The rest of a response is stored apart from its items, under its id and this. It repeats the
 # tools, which continuing a conversation would otherwise read once for each earlier turn.
@@ -58,21 +60,23 @@ def named_in(body: Json) -> list[tuple[str, str | None]]:
     return list(named.items())
 
 
-async def expand(hub: Hub, redis: str | None, key: str, body: Json) -> Json:
+async def expand(
+    hub: Hub, redis: str | None, key: str, body: Json, make_room: MakeRoom = None
+) -> Json:
     """`body` with stored items in place of our own ids, or `body` itself if it has none."""
     if HISTORY in body:
         raise Reject(f"`{HISTORY}` is reserved for the proxy.", param=HISTORY)
     previous, items = body.get("previous_response_id"), input_items(body)
     references = [item["id"] for item in items if _is_own_reference(item)]
     if references:
-        found = await _referenced_items(hub, redis, key, references)
+        found = await _referenced_items(hub, redis, key, references, make_room)
         items = [found[item["id"]] if _is_own_reference(item) else item for item in items]
         body = body | {"input": items}
     if not is_own_id(previous):
         return body
     if body.get("input") is not None and type(body["input"]) not in (str, list):
         raise Reject("`input` must be a string or an array.", param="input")
-    turns = await _conversation(hub, redis, key, str(previous), "previous_response_id")
+    turns = await _conversation(hub, redis, key, str(previous), "previous_response_id", make_room)
     earlier = [item for _, given, made in turns for item in (*given, *made)]
     rest = {name: value for name, value in body.items() if name != "previous_response_id"}
     history = {"id": previous, "items": len(earlier), "digest": _digest(earlier)}
@@ -129,7 +133,7 @@ async def answer(
 
 
 async def _conversation(
-    hub: Hub, redis: str | None, key: str, id: str, param: str | None
+    hub: Hub, redis: str | None, key: str, id: str, param: str | None, make_room: MakeRoom = None
 ) -> list[tuple[str, list[Json], list[Json]]]:
     """The id, input and output of each turn up to this one, oldest first."""
     (turns,) = await hub.read_responses(key, [id], True, redis)
@@ -137,12 +141,16 @@ async def _conversation(
         raise not_found(id, param)
     if turns[-1].parent:
         raise not_found(turns[-1].parent, param, f"It is an earlier turn of {id!r}. ")
+    if make_room:
+        await make_room(sum(len(turn.data) for turn in turns))
     ids = [id, *(turn.parent for turn in turns[:-1])]
     items = (jsonio.loads(turn.data) for turn in turns)
     return [(id, given, made) for id, (given, made, _) in zip(ids, items, strict=True)][::-1]
 
 
-async def _referenced_items(hub: Hub, redis: str | None, key: str, ids: list[str]) -> Json:
+async def _referenced_items(
+    hub: Hub, redis: str | None, key: str, ids: list[str], make_room: MakeRoom
+) -> Json:
     if len(ids) > _MOST_REFERENCES:
         message = f"A request may refer to at most {_MOST_REFERENCES:,} stored items."
         raise Reject(message, param="input")
@@ -151,7 +159,9 @@ async def _referenced_items(hub: Hub, redis: str | None, key: str, ids: list[str
     if len(set(places.values())) < len(ids):
         raise Reject("`input` refers to the same item more than once.", param="input")
     responses = list({response for response, _, _ in places.values()})
-    read = zip(responses, await hub.read_responses(key, responses, False, redis), strict=True)
+    read = [*zip(responses, await hub.read_responses(key, responses, False, redis), strict=True)]
+    if make_room:
+        await make_room(sum(len(turns[0].data) for _, turns in read if turns))
     stored = {response: jsonio.loads(turns[0].data) for response, turns in read if turns}
     found = {}
     for id, (response, is_input, place) in places.items():

@@ -28,7 +28,9 @@ class OwnStore:
     async def expand(self, body: RequestBody) -> None:
         """Put in the items that the request names."""
         exchange = self._exchange
-        expanded = await own_responses.expand(*self._place, exchange.body)
+        expanded = await own_responses.expand(
+            *self._place, exchange.body, lambda more: body.note_grown(body.size + more)
+        )
         if expanded is not exchange.body:
             self._named = own_responses.named_in(exchange.body)
             exchange.body = expanded

@@ -26,8 +26,9 @@ class StreamStages:
         self._generators: list[tuple[str, AsyncGenerator[Event, None]]] = []
         self._frames: dict[FrameType, str] = {}
         self._bypasses: list[TokenBypass] = []
-        #: Whether every stage has a bypass, open or not.
-        self.may_be_bypassed = True
+        #: Whether every stage has a bypass, open or not. Not until all are connected, since a
+        #: hook may read events before it returns.
+        self.may_be_bypassed = False
         #: What to call after a token that has gone by.
         self.comments: list[Callable[[], str | None]] = []
 
@@ -50,12 +51,11 @@ class StreamStages:
                 self._bypasses.append(result)
                 self.comments += [result._comment] if result._comment else []
                 result = result._stage
-            else:
-                self.may_be_bypassed = False
             generator: Any = result if inspect.isasyncgen(result) else _generator_of(result)
             events = generator
             self._generators.append((plugin, generator))
             self._frames[generator.ag_frame] = plugin
+        self.may_be_bypassed = len(self._bypasses) == len(self._generators)
         return events
 
     def are_bypassed(self) -> bool:

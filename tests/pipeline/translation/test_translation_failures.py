@@ -8,6 +8,7 @@ from aiohttp import web
 
 from harness import CUT, DONE, FINISH, ROLE, chunk, completion, eventually, frame, text
 from tokenweir.apis.responses import Responses
+from tokenweir.apis.translate.repairs import repaired
 from tokenweir.testing import reply
 from translated_traffic import (
     ASKED,
@@ -249,3 +250,24 @@ async def test_a_reroute_is_translated_like_a_fallback(proxy, chat_only, overloa
     """)
     backends = {"m": {"url": overloaded.url}, "chat": {"url": chat_only.url}}
     assert said(await ask(await proxy([str(rerouting)], backends=backends), path)) == "Hello"
+
+
+@pytest.mark.parametrize(
+    ("message", "is_dropped"),
+    [
+        ("image input is not supported - hint: you may need to provide the mmproj", True),
+        ("This model does not support image inputs.", True),
+        ("`image_url` is not supported by this model", True),
+        ("Image format tiff is not supported", False),
+        ("We do not support the image type image/bmp", False),
+    ],
+)
+def test_images_are_dropped_only_for_a_model_that_sees_none(message, is_dropped):
+    request = {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}
+    assert (repaired(request, 400, {"error": {"message": message}}) is not None) == is_dropped
+
+
+async def test_a_stream_whose_first_chunk_fails_still_opens(translating, chat_only):
+    chat_only.streams(chunk({}, "abort"), DONE)
+    events = (await ask(await translating([]), RESPONSES, stream=True)).events
+    assert (events[0]["type"], events[-1]["type"]) == ("response.created", "response.failed")

@@ -1,8 +1,11 @@
 """The plugins, on Responses and Messages that go to a server that speaks only chat."""
 
+import re
+
 import pytest
 
 from harness import DONE, FINISH, ROLE, USAGE_CHUNK, chunk, completion, text
+from tokenweir.apis.translate.chat_blocks import pack_state, unpack_state
 from translated_traffic import (
     ASKED,
     COUNTING,
@@ -266,3 +269,59 @@ async def test_a_prefill_goes_only_to_a_fallback_that_continues_it(
     )
     messages = [*ASKED[MESSAGES]["messages"], {"role": "assistant", "content": "Well"}]
     assert (await ask(client, MESSAGES, messages=messages)).status == status
+
+
+async def test_a_compaction_is_no_way_round_a_redactor(proxy, upstream):
+    client = await proxy([{"redact": {"patterns": ["SECRET"]}}])
+    item = {"type": "compaction", "encrypted_content": pack_state({"summary": "a SECRET"})}
+    await ask(client, RESPONSES, input=[item])
+    assert upstream.last.json["input"][0]["content"].endswith("a [REDACTED]")
+
+
+def unpacked(result):
+    """The reply, and all that a client could decode from it."""
+    packed = re.findall(r"tokenweir\.[\w+/=]+", result.body.decode())
+    return result.body.decode(), str([unpack_state(each) for each in packed])
+
+
+@each_api
+@whole_and_streamed
+@first_and_fallback
+async def test_packed_reasoning_is_redacted_too(translating, chat_only, path, stream, is_fallback):
+    thought = {"reasoning_content": "the SECRET"}
+    if stream:
+        chat_only.streams(ROLE, chunk(thought), text("a"), FINISH, DONE)
+    else:
+        (reply := completion("a"))["choices"][0]["message"] |= thought
+        chat_only.replies(reply)
+    hidden = {"max_tokens": 2048, "thinking": {"type": "adaptive", "display": "omitted"}}
+    fields = hidden if path == MESSAGES else {"include": ["reasoning.encrypted_content"]}
+    client = await translating([{"redact": {"patterns": ["SECRET"]}}], is_fallback)
+    plain, packed = unpacked(await ask(client, path, stream=stream, **fields))
+    assert "the [REDACTED]" in packed
+    assert "SECRET" not in plain + packed
+
+
+@first_and_fallback
+async def test_a_packed_summary_is_redacted_too(translating, chat_only, is_fallback):
+    says(chat_only, "the SECRET")
+    client = await translating([{"redact": {"patterns": ["SECRET"]}}], is_fallback)
+    _, packed = unpacked(await client.post(f"{RESPONSES}/compact", ASKED[RESPONSES]))
+    assert "the [REDACTED]" in packed
+
+
+@each_api
+@first_and_fallback
+async def test_packed_state_is_no_way_round_a_redactor(translating, chat_only, path, is_fallback):
+    client = await translating([{"redact": {"patterns": ["SECRET"]}}], is_fallback)
+    hi = {"role": "user", "content": "hi"}
+    if path == MESSAGES:
+        state = pack_state({"reasoning": "a SECRET"})
+        blocks = [{"type": "thinking", "thinking": "", "signature": state}]
+        turn = {"role": "assistant", "content": [*blocks, {"type": "text", "text": "b"}]}
+        await ask(client, path, messages=[hi, turn, hi])
+    else:
+        item = {"type": "reasoning", "encrypted_content": pack_state({"text": "a SECRET"})}
+        await ask(client, path, input=[hi, item, {"role": "assistant", "content": "b"}, hi])
+    assert "a [REDACTED]" in str(chat_only.last.json)
+    assert "SECRET" not in str(chat_only.last.json)

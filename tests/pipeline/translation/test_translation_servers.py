@@ -1,9 +1,11 @@
 """Finding out which APIs a server speaks, and keeping a conversation on one replica."""
 
+import asyncio
+
 import pytest
 from aiohttp import web
 
-from harness import CHAT, completion
+from harness import CHAT, completion, eventually
 from tokenweir.backends import spoken_apis
 from translated_traffic import ASKED, MESSAGES, RESPONSES, ask, each_api, said, says
 
@@ -69,6 +71,15 @@ async def test_a_server_that_needs_a_key(proxy, server, path, is_held):
     anthropic = {"x-api-key": "right", "anthropic-version": "2023-06-01"}
     assert said(await ask(client, path, anthropic)) == "Hello"
     assert (await client.get("/v1/models", headers=anthropic)).json["first_id"] == "m"
+
+
+async def test_a_gateway_with_openais_dialect_keeps_its_own_messages(proxy, upstream):
+    await ask(await proxy(None, {"dialect": "openai"}), MESSAGES)
+    assert upstream.last.path == MESSAGES
+
+
+async def test_a_chat_server_with_openais_dialect_is_translated_for(proxy, chat_only):
+    assert said(await ask(await proxy(None, {"dialect": "openai"}), RESPONSES)) == "Hello"
 
 
 async def test_one_clients_headers_do_not_change_what_is_known(proxy, server, monkeypatch):
@@ -159,3 +170,24 @@ async def test_a_conversation_stays_on_one_replica(
         (home,) = {exchange.backend.url for exchange in recorder.seen}
         homes.add(home)
     assert len(homes) > 1
+
+
+async def test_a_server_that_refuses_probes_gets_one_a_request_side_by_side(proxy, upstream):
+    probes, handle = [], upstream._handle
+
+    async def refuse_probes(request):
+        if request.content_length != 2:
+            return await handle(request)
+        probes.append(request.path)
+        if len(probes) > 1:
+            await eventually(lambda: len(probes) >= 5)
+        return web.json_response({"error": "This key may not use that model."}, status=403)
+
+    await upstream.stop()
+    upstream._handle = refuse_probes
+    await upstream.start()
+    client = await proxy([])
+    async with asyncio.timeout(5):
+        await ask(client, MESSAGES)
+        await asyncio.gather(*(ask(client, MESSAGES) for _ in range(4)))
+    assert len(probes) == len(upstream.requests) == 5

@@ -1,7 +1,11 @@
 """The responses that the proxy stores for a server that speaks only chat."""
 
+import asyncio
+
 import pytest
 
+from harness import DONE, FINISH, ROLE
+from tokenweir.pipeline import own_responses
 from translated_traffic import (
     KEYS,
     RESPONSES,
@@ -114,3 +118,14 @@ async def test_workers_share_them_and_a_reload_keeps_them(serve, chat_only):
         if turn > 2 and len(workers) > 1:
             break
     assert len(workers) > 1
+
+
+async def test_a_conversation_is_not_parsed_until_there_is_room(proxy, chat_only, monkeypatch):
+    client = await proxy([], body_memory_mib=8, timeouts={"queue": 0.05})
+    id = response_in(await ask(client, RESPONSES, input="x" * 900_000))["id"]
+    parsed, digest = [], own_responses._digest
+    monkeypatch.setattr(own_responses, "_digest", lambda items: parsed.append(1) or digest(items))
+    chat_only.streams(ROLE, 0.5, FINISH, DONE)
+    fields = {"previous_response_id": id, "store": False, "stream": True}
+    results = await asyncio.gather(*(ask(client, RESPONSES, **fields) for _ in range(20)))
+    assert len(parsed) == [result.status for result in results].count(200) < 20

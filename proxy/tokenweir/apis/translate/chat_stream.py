@@ -117,7 +117,12 @@ class ChatStream(StreamTranslator):
         frames = self.open()
         for choice in _objects(chunk.get("choices")):
             if not choice.get("index"):
-                return frames + self.read_choice(choice)
+                try:
+                    return frames + self.read_choice(choice)
+                except Failure:
+                    if frames:  # They were never sent, so `fail` must begin with them.
+                        self._is_started = False
+                    raise
         return frames
 
     def end(self) -> bytes:

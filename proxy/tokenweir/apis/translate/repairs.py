@@ -13,7 +13,8 @@ _OPTIONAL = (
     *("prompt_cache_key", "stream_options"),
 )
 _NO_IMAGES = re.compile(
-    r"image.{0,40}not supported|not (a multimodal|support.{0,30}(image|vision|multimodal))"
+    r"image(s|_url|.inputs?|.content)?\W{1,2}(is |are )?not supported|not a multimodal"
+    r"|not support.{0,30}(image(?!s? ?(format|type|size|/))|vision|multimodal)"
     r"|unknown variant `image_url`|missing data required for image",
     re.IGNORECASE,
 )

@@ -57,6 +57,18 @@ def compacted_text(item: Json) -> str | None:
     return f"{_SUMMARY_INTRO}\n\n{summary}" if type(summary) is str else None
 
 
+def with_summaries_as_text(body: Json) -> Json:
+    """Messages in place of our compaction items. It is `body` itself if it has none."""
+    items = input_items(body)
+    if not any(map(_is_summary, items)):
+        return body
+    return body | {"input": [_disown(each) if _is_summary(each) else each for each in items]}
+
+
+def _is_summary(item: Any) -> bool:
+    return type(item) is dict and compacted_text(item) is not None
+
+
 def without_own_items(body: Json) -> Json:
     """The request for a real Responses server. It is `body` itself if nothing has to go."""
     items = body.get("input")

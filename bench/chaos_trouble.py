@@ -19,6 +19,7 @@ BETWEEN_KILLS = 10
 BETWEEN_RELOADS = 7
 #: The proxy must have killed a frozen process within this time.
 NOTICE_FREEZE = 16
+MODULES = {"worker": "tokenweir.supervisor.worker", "engine": "tokenweir.engine"}
 HANGING_PLUGINS = {
     "waits.py": """
 import asyncio
@@ -89,7 +90,7 @@ async def keep_freezing(server, kind, spans, events, faults):
     chance = random.Random(kind)
     while True:
         await asyncio.sleep(chance.uniform(10, 20))
-        if not (found := children_running(server.process.pid, f"tokenweir.{kind}")):
+        if not (found := children_running(server.process.pid, MODULES[kind])):
             continue
         spans.append(span := [time.monotonic(), float("inf")])
         os.kill(victim := chance.choice(found), signal.SIGSTOP)

@@ -38,6 +38,7 @@ _WRAPPERS = ("response", "message", "x_groq", "delta")
 _OWN_MEMBERS = ("usage", "usageMetadata", "meta", "timings", *_INPUT[-2:], *_OUTPUT[-2:])
 _OPENAIS = frozenset(each[0] for each in (_INPUT, _OUTPUT, _TOTAL, _INPUT_DETAILS, _OUTPUT_DETAILS))
 _MAY_REPORT = frozenset({*_OWN_MEMBERS, *_WRAPPERS, "choices"})
+_MORE_THAN_A_DELTA = _MAY_REPORT - {"delta"} | {"error"}
 
 BYTES_PER_TOKEN = 4
 #: In characters. A chunk with less is taken for one token, which from most servers it is.
@@ -147,6 +148,15 @@ def input_in_headers(headers: Mapping[str, str]) -> int | None:
 def estimate_chunk(said: Any) -> int:
     """The tokens in a chunk's text, or in its delta."""
     return estimate_text(_text_in(said))
+
+
+def text_of_plain_delta(event: Json) -> str | None:
+    """A short cut for most events of Responses and Messages, which hold one text and no counts."""
+    said = event.get("delta")
+    if type(said) is dict and len(said) == 2:
+        said = said.get("text") or said.get("thinking") or said.get("partial_json")
+    is_plain = type(said) is str and _MORE_THAN_A_DELTA.isdisjoint(event)
+    return said if is_plain and "audio" not in str(event.get("type")) else None
 
 
 def estimate_text(text: str) -> int:

@@ -85,7 +85,7 @@ class StreamReader:
                 else:
                     event = Event._from_line(line, choice)
             elif self._is_bypassed and self._meter.see_delta(frame, now):
-                writer.put(frame)
+                writer.put_frame(frame)
             else:
                 event = frame
             if event is None:

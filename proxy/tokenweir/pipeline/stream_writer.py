@@ -82,6 +82,11 @@ class StreamWriter:
     def put_token(self, data: bytes) -> None:
         self._pieces += (b"data: ", data, b"\n\n")
 
+    def put_frame(self, event: Event) -> None:
+        """One that is as it was read."""
+        self._pieces.append(event._frame or event._encode())
+        self._after_id |= event._id is not None
+
     def put_comment(self, text: str) -> None:
         self._pieces += (comment_lines(text), b"" if self._after_id else b"\n")
 
@@ -194,6 +199,9 @@ class TranslatingWriter(StreamWriter):
             self._pieces.append(frames)
             self._size += len(frames)
         return self._size > _FULL
+
+    def put_frame(self, event: Event) -> None:
+        self.put(event)
 
     def put_token(self, data: bytes) -> None:
         if frames := self._translation.token_frames(data):

@@ -126,9 +126,14 @@ class TokenMeter:
 
     def see_delta(self, event: Event, now: float) -> bool:
         """As `see_token`, for the APIs whose events are named."""
-        if not (self._stats.has_output and is_delta(event._event)) or "error" in event._peek():
+        stats = self._stats
+        if not (stats.has_output and is_delta(event._event)):
             return False
-        self.see_event(event, now)
+        if not (text := usage.text_of_plain_delta(event._peek())):
+            return False
+        stats.estimated = True
+        stats.output_tokens += estimate_text(text)
+        self._time_output(now)
         return True
 
     def see_event(self, event: Event, now: float) -> None:

@@ -20,11 +20,12 @@ from running_command import (
 OLD, NEW = {"old": "old", "kept": "kept"}, {"new": "new", "kept": "kept"}
 
 
+# Each line is one write, or those of two workers could mix.
 STUCK = {
     "ignores cancellation": """
         @hookimpl
         async def on_startup():
-            print("stuck", flush=True)
+            print("stuck\\n", end="", flush=True)
             while True:
                 try:
                     await asyncio.sleep(1000)
@@ -34,11 +35,11 @@ STUCK = {
     "blocks": """
         @hookimpl
         def on_startup():
-            print("stuck", flush=True)
+            print("stuck\\n", end="", flush=True)
             time.sleep(1000)
     """,
     "import": """
-        print("stuck", flush=True)
+        print("stuck\\n", end="", flush=True)
         time.sleep(1000)
     """,
 }

@@ -49,7 +49,6 @@ class RequestHandler:
     _model: str | None = None
     _stored: StoredIds | None = None
     _own: OwnStore | None = None
-    _forwarder: Forwarder | None = None
     _failover: Failover | None = None
     _meter: TokenMeter | None = None
     _stream: Stream | None = None
@@ -218,7 +217,7 @@ class RequestHandler:
             # Now, since a plugin may have named the key or changed the ids.
             await stored.check()
             home = stored.home(route)
-        self._forwarder = forwarder = Forwarder(
+        forwarder = Forwarder(
             self._config, self._request, exchange, body, self._chain, self._observer, self._keep
         )
         self._failover = Failover(
@@ -335,7 +334,8 @@ class RequestHandler:
     @property
     def _is_answered(self) -> bool:
         """Whether a plugin answered in a backend's place."""
-        return self._is_answered_early or bool(self._forwarder and self._forwarder.is_answered)
+        failover = self._failover
+        return self._is_answered_early or bool(failover and failover.forwarder.is_answered)
 
     def cut_short(self) -> None:
         if self._failover:

@@ -94,9 +94,7 @@ class StreamWriter:
         """Whether there was something to write, and the client is keeping up."""
         if not self._pieces or self._timer is None:
             return False
-        self._last_with_data = data = b"".join(self._pieces)
-        self._pieces.clear()
-        self._size = 0
+        self._last_with_data = data = self.take()
         return self._send(data, now)
 
     @types.coroutine

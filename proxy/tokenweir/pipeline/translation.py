@@ -112,8 +112,7 @@ class Translation:
         if event.is_error:
             self._has_ended = True
             return self.translator.fail(502, event._peek() or event.data)
-        frames = self.translator.feed(event._peek())
-        return self._edited(frames) if self._edits.event else frames
+        return self._edited(self.translator.feed(event._peek()))
 
     def keepalive(self) -> bytes:
         return b"" if self._has_ended else self._edited(self.translator.keepalive())

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tokenweir.apis.translate.base import Json, StreamTranslator
 from tokenweir.apis.translate.chat_blocks import Block, Kind, add_detail
 from tokenweir.apis.translate.chat_request import estimate_tokens
-from tokenweir.apis.usage import BYTES_PER_TOKEN, Counts, read_counts
+from tokenweir.apis.usage import BYTES_PER_TOKEN, Counts, as_object, read_counts
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure
 
@@ -136,7 +136,7 @@ class ChatStream(StreamTranslator):
 
     def read_choice(self, choice: Json) -> bytes:
         is_whole = type(choice.get("delta")) is not dict
-        delta = _object(choice.get("message" if is_whole else "delta"))
+        delta = as_object(choice.get("message" if is_whole else "delta"))
         frames = [self._say("reasoning", self._read_reasoning(delta))]
         if type(content := delta.get("content")) is list:
             frames += [self._say(*_read_part(part)) for part in content]
@@ -168,8 +168,8 @@ class ChatStream(StreamTranslator):
             cached,
             counts.output or old.output or counts.output,
         )
-        usage = _object(chunk.get("usage"))
-        for holder in (usage, _object(usage.get("completion_tokens_details"))):
+        usage = as_object(chunk.get("usage"))
+        for holder in (usage, as_object(usage.get("completion_tokens_details"))):
             if type(tokens := holder.get("reasoning_tokens")) is int and tokens > 0:
                 self.reasoning_tokens = tokens
 
@@ -201,7 +201,7 @@ class ChatStream(StreamTranslator):
         return self._advance()
 
     def _read_call(self, entry: Json) -> bytes:
-        function = _object(entry.get("function"))
+        function = as_object(entry.get("function"))
         id, name = _string(entry.get("id")), _string(function.get("name"))
         arguments = function.get("arguments")
         if type(arguments) is not str:
@@ -367,10 +367,6 @@ def _broken(message: str) -> Failure:
 
 def _string(value: Any) -> str:
     return value if type(value) is str else ""
-
-
-def _object(value: Any) -> Json:
-    return value if type(value) is dict else {}
 
 
 def _objects(value: Any) -> list[Json]:

@@ -143,7 +143,7 @@ async def test_anthropic_is_listed_and_routed_to(proxy, upstream, anthropic, key
     assert (await client.post("/v1/messages", body, headers={"x-api-key": "mine"})).status == 200
     assert anthropic.last.path == "/v1/messages"
     models = (await client.get("/v1/models")).json["data"]
-    assert [model["id"] for model in models] == ["m", "claude-1", "claude-2", "claude-3"]
+    assert [model["id"] for model in models] == ["m", "claude-1", "claude-2", "claude-3", "a"]
     assert {model["object"] for model in models} == {"model"}
     assert not any("anthropic-version" in seen.headers for seen in upstream.page_requests)
 
@@ -240,7 +240,11 @@ async def test_a_listing_without_end_is_given_up(proxy, upstream, new_upstream, 
         endless.handler = next_page
     client = await proxy(backends={"a": {"url": upstream.url}, "b": {"url": endless.url}})
     async with asyncio.timeout(20):
-        assert [model["id"] for model in (await client.get("/v1/models")).json["data"]] == ["m"]
+        assert [model["id"] for model in (await client.get("/v1/models")).json["data"]] == [
+            "m",
+            "a",
+            "b",
+        ]
 
 
 @pytest.mark.usefixtures("each_client")

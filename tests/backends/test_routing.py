@@ -40,7 +40,7 @@ async def test_without_routes_a_request_goes_by_backend_name_or_listing(
     missing = await client.chat(model="gpt")
     assert (missing.status, missing.error["code"]) == (404, "model_not_found")
     assert "m, b, extra, llama-8b" in missing.error["message"]
-    assert await listed(client) == ["m", "llama-8b", "extra"]
+    assert await listed(client) == ["m", "llama-8b", "extra", "a", "b"]
 
 
 async def test_the_first_matching_route_wins_with_its_own_chain(proxy, upstream, other, two):

@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -185,9 +187,14 @@ def test_what_would_not_convert_faithfully_is_refused(tmp_path, change, problem)
 
 
 @pytest.fixture
-def hub(upstream, random_gguf, tmp_path):
-    """The environment for a hub that has one repository, with two GGUF files."""
-    data, files = random_gguf.read_bytes(), ["tiny-Q4.gguf", "tiny-Q8.gguf"]
+def hub_files():
+    return ["tiny-Q4.gguf", "tiny-Q8.gguf"]
+
+
+@pytest.fixture
+def hub(upstream, random_gguf, tmp_path, hub_files):
+    """The environment for a hub that has one repository."""
+    data, files = random_gguf.read_bytes(), hub_files
 
     async def handler(request):
         path = request.path
@@ -200,7 +207,7 @@ def hub(upstream, random_gguf, tmp_path):
         if path.startswith("/api/"):
             siblings = [{"rfilename": file} for file in files]
             return web.json_response({"id": "owner/repo", "siblings": siblings})
-        if path.rpartition("/")[2] not in files:
+        if path.split("/", 5)[-1] not in files:
             return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
         headers = {"X-Repo-Commit": "a" * 40, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         return web.Response(body=data, headers=headers)
@@ -224,10 +231,33 @@ async def test_a_gguf_on_the_hub_downloads_with_progress_and_then_starts_offline
 
 
 @pytest.mark.parametrize(
+    "model", ["hf:owner/repo:q5_k_m", "https://huggingface.co/owner/repo/tree/main/Q5_K_M"]
+)
+async def test_a_projector_is_put_beside_its_model_and_both_are_found_offline(
+    hub, hub_files, upstream, model
+):
+    parts = [f"tiny-Q5_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
+    hub_files += ["mmproj-F32.gguf", "mmproj-F16.gguf", *(f"Q5_K_M/{part}" for part in parts)]
+    code = f"from tokenweir.engine.weights.download import *; print(gguf_for({model!r}), end='')"
+
+    async def find():
+        command = [sys.executable, "-c", code]
+        return Path(await asyncio.to_thread(subprocess.check_output, command, env=hub, text=True))
+
+    path, asked = await find(), len(upstream.requests)
+    assert path.name == parts[0]
+    beside = sorted(each.name for each in path.parent.iterdir() if each.exists())
+    assert beside == ["mmproj-F16.gguf", *parts]
+    assert (await find(), len(upstream.requests)) == (path, asked)
+
+
+@pytest.mark.parametrize(
     ("model", "problem"),
     [
         ("hf:owner/repo", "has several models; add one of /tiny-Q4.gguf, /tiny-Q8.gguf"),
         ("hf:owner/repo/tiny-q8.gguf", "has no file tiny-q8.gguf; did you mean tiny-Q8.gguf?"),
+        ("hf:owner/repo:Q6_K", "has no Q6_K; choose from Q4, Q8"),
+        ("hf:owner/repo/mmproj-F16.gguf", "is a projector for images; name the model"),
         ("hf:owner/other", "there is no such repository"),
     ],
 )

@@ -57,14 +57,24 @@ async def _merged_models(router: Router, client: Headers) -> list[dict[str, Any]
         for entry in entries
     }
     aliases = [name for route in router.routes for name in route.models if not glob.has_magic(name)]
+    # A sole backend takes every name, and a server with several models needs one of them named.
+    backends = [
+        name
+        for name, pool in router.pools.items()
+        if not (router.routes or router.is_trivial)
+        and (pool.is_embedded or len(pool.listed_models) < 2)
+    ]
     merged = []
-    for model in dict.fromkeys([*aliases, *(model for _, model in described)]):
+    for model in dict.fromkeys([*aliases, *(model for _, model in described), *backends]):
         if route := router.match(model):
             stop = route.destinations[0]
-            listed_as = router.pools[stop.backend].listed_as(stop.upstream_model or model)
+            pool = router.pools[stop.backend]
+            listed_as = pool.listed_as(stop.upstream_model or model)
+            if listed_as is None and pool.is_embedded:  # It answers to any name.
+                listed_as = pool.declared_models[0]
             entry = described.get((stop.backend, listed_as or ""))
-            if entry or model in aliases:
-                merged.append({**(entry or router.pools[stop.backend].entry(model)), "id": model})
+            if entry or model in aliases or model in backends:
+                merged.append({**(entry or pool.entry(model)), "id": model})
     return merged
 
 

@@ -14,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", nargs="?", type=Path, help="a YAML config file")
     backend = parser.add_mutually_exclusive_group()
     backend.add_argument("--upstream", metavar="URL", help="stand in front of this server")
-    backend.add_argument("--model", help="run this model: hf:OWNER/REPO[/FILE.gguf] or a path")
+    backend.add_argument(
+        "--model", help="run this model: hf:OWNER/REPO[:QUANT], its link, or a path"
+    )
     parser.add_argument("--host", help="the address to listen on (default 127.0.0.1)")
     parser.add_argument("--port", type=int, help="the port to listen on (default 8000)")
     parser.add_argument(

@@ -1,7 +1,6 @@
 """An embedded backend's settings. The proxy reads them too, so this imports nothing heavy."""
 
 import importlib.util
-import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from tokenweir.config.backend import Queueing
-from tokenweir.util.units import Count, Mebibytes, Seconds
+from tokenweir.config.model_source import hub_source
+from tokenweir.util.units import Count, Mebibytes, Seconds, Tokens
 
-HUB_SOURCE = re.compile(r"hf:(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<file>.+\.gguf))?")
 #: What the engine answers, by the path that is POSTed to.
 ENDPOINTS = {
     "/v1/chat/completions": "chat",
@@ -24,7 +23,7 @@ ENDPOINTS = {
 CLIENT_HEADER = "X-Tokenweir-Client"
 # llama.cpp has 256 sequence ids, and cached prefixes need some too.
 _Slots = Annotated[int, Meta(ge=1, le=120)]
-_Tokens = Annotated[int, Meta(ge=16)]
+_Tokens = Annotated[Tokens, Meta(ge=16)]
 _NEEDED_MODULES = ("llama_cpp", "gguf", "huggingface_hub", "jinja2", "llguidance")
 
 
@@ -68,18 +67,13 @@ class EngineOptions(Queueing):
     @property
     def model_id(self) -> str:
         """The name that the model is listed under."""
-        source = HUB_SOURCE.fullmatch(self.model)
-        if source and not source["file"]:
-            return source["repo"]
-        return Path(self.model).name.removesuffix(".gguf")
+        source = hub_source(self.model)
+        return source.model_id if source else Path(self.model).name.removesuffix(".gguf")
 
 
 def check_can_run(model: str) -> None:
     """Raise ValueError for whatever can be known to be wrong without a download."""
-    if model.startswith("hf:"):
-        if not HUB_SOURCE.fullmatch(model):
-            raise ValueError(f"{model} should be hf:OWNER/REPO or hf:OWNER/REPO/FILE.gguf")
-    elif not Path(model).exists():
+    if not hub_source(model) and not Path(model).exists():
         raise ValueError(
             f"there is no model at {model}; for one on Hugging Face, write hf:OWNER/REPO"
         )

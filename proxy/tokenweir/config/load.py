@@ -20,6 +20,7 @@ from tokenweir.config.model import (
     Timeouts,
     UpstreamOptions,
 )
+from tokenweir.config.model_source import hub_source
 from tokenweir.config.plugins import load_plugins
 from tokenweir.config.typed_yaml import Node, options_of
 from tokenweir.plugin_host.chain import Chain, Plugin
@@ -202,9 +203,9 @@ def _backend(node: Node) -> BackendOptions:
     if "url" in members:
         return node.build(UpstreamOptions)
     options = node.build(EngineOptions)
-    if not options.model.startswith("hf:"):
-        options.model = str(members["model"][1].read(Path))
     try:
+        if not hub_source(options.model):
+            options.model = str(members["model"][1].read(Path))
         check_can_run(options.model)
     except ValueError as error:
         raise members["model"][1].error(str(error)) from None

@@ -21,7 +21,7 @@ import msgspec
 import yaml
 
 from tokenweir.util.errors import StartupError, suggest
-from tokenweir.util.units import UNITS, Mebibytes, Seconds, quantity
+from tokenweir.util.units import UNITS, Mebibytes, Seconds, Tokens, quantity
 
 T = TypeVar("T")
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
@@ -37,6 +37,7 @@ COLLECTIONS: dict[Any, type] = {
 MAPPINGS = (dict, collections.abc.Mapping)
 _WORDS: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number"}
 _WORDS |= {Seconds: "a time, such as 30, 90s or 10m", Mebibytes: "a size, such as 64 or 1GiB"}
+_WORDS |= {Tokens: "a number of tokens, such as 4096 or 32k"}
 _BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less than"}
 _BOUNDS |= {"multiple_of": "a multiple of"}
 _MAX_DEPTH = 64
@@ -214,11 +215,9 @@ class Node:
         if kind is bool and text.lower() in BOOLEANS:
             return BOOLEANS[text.lower()]
         number = None if kind is bool else _number(text)
-        if (
-            kind in UNITS
-            and (amount := quantity(text, kind) if number is None else number) is not None
-        ):
-            return self._in_range(float(amount), wanted)
+        if kind in UNITS:
+            number = quantity(text, kind) if number is None else number
+            kind = typing.get_args(kind)[0]
         if number is not None and (kind is float or number % 1 == 0):
             return self._in_range(kind(number), wanted)
         raise self._expected(type_in_words(wanted))

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 Seconds = Annotated[float, "seconds"]
 Mebibytes = Annotated[float, "mebibytes"]
+Tokens = Annotated[int, "tokens"]
 Period = Annotated[Seconds, Meta(gt=0)]
 Size = Annotated[Mebibytes, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=1)]
@@ -24,6 +25,8 @@ UNITS: dict[Any, dict[str, float]] = {
     },
     # People who write MB for memory mean MiB.
     Mebibytes: {"ki?b?": 1 / 1024, "mi?b?": 1, "gi?b?": 1024},
+    # A context of 32k is 32,768 tokens.
+    Tokens: {"k": 1024, "m": 1024**2},
 }
 _PART = r"(\d+\.?\d*|\.\d+) *([a-zA-Z]+) *"
 #: One part, or several as in `1h30m`.

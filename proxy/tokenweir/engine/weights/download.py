@@ -11,13 +11,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from tokenweir.config.engine import HUB_SOURCE
+from tokenweir.config.model_source import HubSource, hub_source
+from tokenweir.engine.weights.gguf_names import (
+    choose_model,
+    choose_projector,
+    is_projector,
+    parts_of,
+)
 from tokenweir.util.errors import StartupError, suggest
 
 log = logging.getLogger("tokenweir")
 # Part of each cached file's name: raise it when the converter's output changes.
 _CONVERSION = 1
-_SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_LISTING_SECONDS = 30
 _DESCRIBES_MODEL = ("config.json", "generation_config.json", "model.safetensors.index.json")
 _DESCRIBES_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _DESCRIBES_POOLING = ("modules.json", "1_Pooling/config.json")
@@ -28,12 +34,14 @@ _CANNOT_WRITE = {
 
 
 def gguf_for(model: str) -> Path:
-    if source := HUB_SOURCE.fullmatch(model):
-        repo, file = source["repo"], source["file"]
-        return _hub_gguf(repo, file) if file else _hub_repo(repo)
+    source = hub_source(model)
+    if is_projector(file := (source.file or "") if source else model):
+        raise StartupError(f"{file} is a projector for images; name the model that it goes with")
+    if source:
+        return _from_hub(source)
     path = Path(model)
     if path.is_dir() and not (path / "config.json").exists():
-        return path / _only_gguf(model, [each.name for each in path.iterdir()])
+        return path / choose_model(model, [each.name for each in path.iterdir()])
     if path.is_dir():
         files = sorted(each for each in path.iterdir() if each.is_file())
         state = [(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in files]
@@ -71,81 +79,109 @@ def _open_lock(target: Path) -> IO[str]:
     return target.with_suffix(".lock").open("w")
 
 
-def _cache_path(name: str, identity: str) -> Path:
+def _cache_path(name: str, identity: str, ending: str = "-Q8_0.gguf") -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     digest = hashlib.sha256(os.fsencode(f"{_CONVERSION} {identity}")).hexdigest()[:12]
-    return home / "tokenweir" / "models" / f"{name}-{digest}-Q8_0.gguf"
+    return home / "tokenweir" / "models" / f"{name}-{digest}{ending}"
 
 
-def _hub_repo(repo: str) -> Path:
-    name = repo.partition("/")[2]
-    # Without asking the hub, so that a model that has run once starts offline.
-    if os.path.exists(cached := _cache_path(name, repo)):
-        return cached
-    import huggingface_hub
+def _from_hub(source: HubSource) -> Path:
+    """A model that has run once is found without asking the hub, so that it starts offline."""
+    repo, name = source.repo, source.repo.partition("/")[2]
+    identity = f"{repo}@{source.revision}" if source.revision else repo
+    may_convert = not (source.file or source.folder) and (
+        (source.quantization or "Q8_0").upper() == "Q8_0"
+    )
+    if may_convert and os.path.exists(converted := _cache_path(name, identity)):
+        return converted
+    from huggingface_hub import constants, model_info
 
-    with _hub_errors(repo):
-        info = huggingface_hub.model_info(repo)
+    # A link to the file that this name led to.
+    chosen = _cache_path(name, f"{source} {constants.HF_HUB_CACHE}", ".link")
+    if os.path.exists(chosen):
+        return chosen.readlink()
+    downloaded = _in_hub_cache(source)
+    try:
+        with _hub_errors(repo):
+            info = model_info(repo, revision=source.revision, timeout=_LISTING_SECONDS)
+    except StartupError:
+        if downloaded:
+            return downloaded
+        raise
     files = [each.rfilename for each in info.siblings or ()]
     weights = [each for each in files if re.fullmatch(r"model[^/]*\.safetensors", each)]
-    if not weights or "config.json" not in files:
-        return _hub_gguf(repo, _only_gguf(f"hf:{repo}", files))
-
-    def download() -> Path:
-        from tokenweir.engine.weights.convert import check_convertible
-
-        log.info("Downloading %s", repo)
-        wanted = _DESCRIBES_MODEL + _DESCRIBES_TOKENIZER + _DESCRIBES_POOLING
-        described = [each for each in wanted if each in files]
-        folder = _download(repo, described, info.sha).parent
-        check_convertible(folder)  # Before gigabytes of weights.
-        _download(repo, weights, info.sha)
-        return folder
-
-    return _converted(name, repo, download)
+    if weights and "config.json" in files:
+        if may_convert:
+            return _converted(name, identity, lambda: _checkpoint(repo, files, weights, info.sha))
+        if not any(each.endswith(".gguf") for each in files) and source.quantization:
+            raise StartupError(
+                f"{repo} has only safetensors, which convert to Q8_0; leave out "
+                f":{source.quantization}, or name a repository of GGUF files"
+            )
+    path = _hub_gguf(source, files, downloaded)
+    with contextlib.suppress(OSError):  # Without the link, the next start asks the hub again.
+        chosen.parent.mkdir(parents=True, exist_ok=True)
+        _link(chosen, path.absolute())
+    return path
 
 
-def _hub_gguf(repo: str, file: str) -> Path:
+def _checkpoint(repo: str, files: list[str], weights: list[str], revision: str | None) -> Path:
+    from tokenweir.engine.weights.convert import check_convertible
+
+    log.info("Downloading %s", repo)
+    wanted = _DESCRIBES_MODEL + _DESCRIBES_TOKENIZER + _DESCRIBES_POOLING
+    folder = _download(repo, [each for each in wanted if each in files], revision).parent
+    check_convertible(folder)  # Before gigabytes of weights.
+    _download(repo, weights, revision)
+    return folder
+
+
+def _in_hub_cache(source: HubSource) -> Path | None:
+    """The named file, if some program has downloaded all of its parts."""
     import huggingface_hub
 
-    files = [file]
-    if shards := _SHARD.search(file):
-        stem, count = file[: shards.start()], shards[1]
-        files = [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1)]
-    with _hub_errors(repo):
-        cached = [huggingface_hub.try_to_load_from_cache(repo, each) for each in files]
-    if all(isinstance(each, str) for each in cached):
-        return Path(str(cached[0]))
-    log.info("Downloading %s from %s", file, repo)
-    return _download(repo, files)
+    with _hub_errors(source.repo):
+        cached = [
+            huggingface_hub.try_to_load_from_cache(source.repo, each, revision=source.revision)
+            for each in (parts_of(source.file) if source.file else ())
+        ]
+    is_whole = cached and all(isinstance(each, str) for each in cached)
+    return Path(str(cached[0])) if is_whole else None
 
 
-def _download(repo: str, files: list[str], revision: str | None = None) -> Path:
+def _hub_gguf(source: HubSource, files: list[str], downloaded: Path | None) -> Path:
+    """Download the model, and its projector for images if there is one."""
+    repo, revision = source.repo, source.revision
+    inside = [each for each in files if Path(each).is_relative_to(source.folder)]
+    file = source.file or choose_model(f"hf:{repo}", inside, source.quantization)
+    if not downloaded:
+        if file not in files:
+            there = [each for each in files if each.endswith(".gguf") and not is_projector(each)]
+            raise StartupError(f"{repo} has no file {file}; {suggest(file, there)}")
+        log.info("Downloading %s from %s", file, repo)
+    path = downloaded or _download(repo, parts_of(file), revision)
+    if projector := choose_projector(file, files):
+        log.info("Downloading %s from %s", projector, repo)
+        fetched = _download(repo, [projector], revision)
+        if fetched.parent != path.parent:  # The engine looks for it beside the model.
+            with _hub_errors(repo):
+                _link(path.with_name(fetched.name), fetched.resolve())
+    return path
+
+
+def _link(link: Path, target: Path) -> None:
+    link.unlink(missing_ok=True)
+    with contextlib.suppress(FileExistsError):  # Another engine has just made the same one.
+        link.symlink_to(target)
+
+
+def _download(repo: str, files: list[str], revision: str | None) -> Path:
     """Fetch the files, each with a progress bar, and return the path of the first."""
     import huggingface_hub
 
-    paths = []
     with _hub_errors(repo):
-        for file in files:
-            try:
-                paths.append(huggingface_hub.hf_hub_download(repo, file, revision=revision))
-            except huggingface_hub.errors.RemoteEntryNotFoundError:
-                there = [f for f in huggingface_hub.list_repo_files(repo) if f.endswith(".gguf")]
-                raise StartupError(f"{repo} has no file {file}; {suggest(file, there)}") from None
+        paths = [huggingface_hub.hf_hub_download(repo, each, revision=revision) for each in files]
     return Path(paths[0])
-
-
-def _only_gguf(source: str, files: list[str]) -> str:
-    models = sorted(
-        file
-        for file in files
-        if file.endswith(".gguf") and (not _SHARD.search(file) or "-00001-of-" in file)
-    )
-    if not models:
-        raise StartupError(f"{source} has neither a GGUF file nor config.json with safetensors")
-    if len(models) > 1:
-        raise StartupError(f"{source} has several models; add one of /{', /'.join(models)}")
-    return models[0]
 
 
 @contextlib.contextmanager
@@ -176,6 +212,8 @@ def _hub_errors(repo: str) -> Iterator[None]:
             problem = "it is gated; accept its terms on huggingface.co and set HF_TOKEN"
         elif isinstance(error, errors.RepositoryNotFoundError):
             problem = "there is no such repository; if it is private, set HF_TOKEN"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            problem = "it has no such branch, tag or commit"
         else:
             problem = str(error.__cause__ or error).strip().partition("\n")[0] or repr(error)
         raise StartupError(f"cannot get {repo} from Hugging Face: {problem}") from None

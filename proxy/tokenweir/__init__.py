@@ -15,6 +15,7 @@ __all__ = [
     "Rewrite",
     "Seconds",
     "Stats",
+    "Store",
     "StreamCut",
     "Text",
     "TextPlugin",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from tokenweir.apis.translate.messages import without_billing_line
     from tokenweir.core.exchange import Backend, Exchange, Stats
     from tokenweir.core.reply import Reply
+    from tokenweir.core.store import Store
     from tokenweir.core.token_bypass import TokenBypass
     from tokenweir.net.event import Event
     from tokenweir.pipeline.translation_edits import TranslationEdits
@@ -65,6 +67,7 @@ else:
         "tokenweir.plugin_host.hookspecs": ["hookimpl"],
         "tokenweir.telemetry.metrics": ["counter", "gauge", "histogram"],
         "tokenweir.core.reply": ["Reply"],
+        "tokenweir.core.store": ["Store"],
         "tokenweir.core.token_bypass": ["TokenBypass"],
         "tokenweir.text.fields": ["request_texts"],
         "tokenweir.text.rewrite": ["Rewrite", "TextPlugin"],

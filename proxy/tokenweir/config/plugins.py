@@ -105,7 +105,7 @@ def _load(name: str, entry: Node, options: Node) -> Plugin:
         found = options.build(found)
     elif options.members():
         raise entry.error(f"plugin {name} is not a class, so it takes no options")
-    return Plugin(name, found, built_in)
+    return Plugin(name, found, built_in, only_edits=built_in and name in DEFAULTS)
 
 
 def _import(name: str, entry: Node) -> object:

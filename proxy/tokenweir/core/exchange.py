@@ -12,6 +12,8 @@ from multidict import CIMultiDict
 from tokenweir.apis import dialogue
 from tokenweir.apis.base import Api
 from tokenweir.apis.endpoints import Endpoint, Target
+from tokenweir.core import caller
+from tokenweir.core.store import Store
 from tokenweir.util import jsonio
 
 Outcome = Literal["ok", "answered", "rejected", "failed", "cancelled"]
@@ -96,6 +98,8 @@ class Exchange:
     outcome: Outcome | None = None
     #: The HTTP status that the request counts under. None until `on_finish`.
     status: int | None = None
+    #: The request's body as bytes, on a path from `register_routes`.
+    content: bytes = field(default=b"", repr=False)
     _query: str = field(default="", repr=False)
     _rerouted_to: str | None = field(default=None, repr=False)
     #: Whether `max_tokens` is our choice of spelling, and not the client's.
@@ -129,6 +133,11 @@ class Exchange:
     def query(self) -> str:
         """The URL's query as it was sent, without the "?"."""
         return self._query
+
+    @property
+    def store(self) -> Store:
+        """The calling plugin's own values and counters, which all workers share."""
+        return caller.of("exchange.store").store
 
     @property
     def is_repeatable(self) -> bool:

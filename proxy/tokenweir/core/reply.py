@@ -32,6 +32,23 @@ class Reply(Payload):
         model = exchange.body.get("model") or ""
         return cls(exchange._target.api.text_reply(exchange.id, model, text))
 
+    @classmethod
+    def content(
+        cls,
+        content: str | bytes,
+        content_type: str,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+    ) -> Self:
+        """A reply that is not JSON, such as a page or an image. Text is sent as UTF-8."""
+        check_status(status)
+        if isinstance(content, str):
+            content = content.encode()
+            content_type += "" if "charset" in content_type.lower() else "; charset=utf-8"
+        sent = CIMultiDict(headers or {})
+        sent["Content-Type"] = content_type
+        return cls._from_wire(bytes(memoryview(content)), status, sent)
+
     @property
     def is_error(self) -> bool:
         """Whether this reply is anything but a success, by its status or by its JSON."""

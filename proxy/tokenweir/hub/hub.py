@@ -4,8 +4,10 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from tokenweir.config.keys import Quota
+from tokenweir.core.store import Operation
 from tokenweir.hub.engine_host import EngineHost
 from tokenweir.hub.lease import Lease
+from tokenweir.hub.plugin_stores import PluginStore
 from tokenweir.hub.redis_pool import RedisPool
 from tokenweir.hub.request_queue import RequestQueue
 from tokenweir.hub.response_store import ResponseStore, Turn
@@ -27,6 +29,7 @@ class Hub(EngineHost):
         self._quotas: Quotas | None = None
         self._ids = IdTable()
         self._responses = ResponseStore()
+        self._stores: dict[tuple[str, str | None], PluginStore] = {}
         self._redis: dict[str, RedisPool] = {}
         self._queues: dict[str, RequestQueue] = {}
 
@@ -58,6 +61,11 @@ class Hub(EngineHost):
 
     async def delete_response(self, key: str, id: str, redis: str | None) -> bool:
         return await self._responses.delete(key, id, self._link_to(redis))
+
+    async def use_store(self, plugin: str, operation: Operation, redis: str | None) -> bytes | None:
+        if (plugin, redis) not in self._stores:
+            self._stores[plugin, redis] = PluginStore(plugin, self._link_to(redis))
+        return await self._stores[plugin, redis].use(operation)
 
     def _link_to(self, redis: str | None) -> RedisPool | None:
         if redis is not None and redis not in self._redis:

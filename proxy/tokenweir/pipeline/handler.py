@@ -112,9 +112,7 @@ class RequestHandler:
             self._account = account = Account(config, exchange)
             is_limited = account.key.models is not None
             await account.open(self._services.hub, self._target)
-        client = exchange.key_name or request.remote or ""
-        budget = self._services.body_budget
-        self._hold = hold = Hold(budget, client, config.body_memory, config.timeouts.queue)
+        hold = self._new_hold()
         needs_model = is_limited or not self._router.is_trivial
         self._body = body = await read_request(request, exchange, config, hold, needs_model)
         self._model, self._client_streams = body.model, wants_stream(exchange)
@@ -123,6 +121,12 @@ class RequestHandler:
         if is_limited:
             access.check_models(account.key, request, exchange, body)
         return body
+
+    def _new_hold(self) -> Hold:
+        config, budget = self._config, self._services.body_budget
+        client = self._exchange.key_name or self._request.remote or ""
+        self._hold = Hold(budget, client, config.body_memory, config.timeouts.queue)
+        return self._hold
 
     async def _route(self, body: RequestBody) -> Route | None:
         """Choose the route, and with it the chain. None if the proxy answers by itself."""
@@ -202,7 +206,7 @@ class RequestHandler:
     def _keep(self) -> Keep | None:
         return self._own.keep if self._own else None
 
-    async def _answer_ourselves(self) -> Reply:
+    async def _answer_ourselves(self) -> Answer:
         if self._own:
             return await self._own.answer(self._request.query)
         return await list_models(self._router, self._exchange)

@@ -29,13 +29,14 @@ class Account:
         #: That of a background response which was last seen unfinished.
         self._running_id: str | None = None
 
-    async def open(self, hub: Hub, target: Target) -> None:
+    async def open(self, hub: Hub, target: Target, is_free: bool = False) -> None:
         """Before the body is read, so that a request over its key's limits costs nothing."""
         quota = self.key.quota
         if quota is None or target.api.lists_models:
             return
-        if target.stored_id is not None:
-            # A key at its limit must still be able to fetch or cancel what it has running.
+        if is_free or target.stored_id is not None:
+            # A key at its limit must still be able to fetch or cancel what it has running,
+            # and to read a plugin's page.
             quota = Quota(quota.requests_per_minute, None, None)
         self._lease = await hub.admit(self.name, quota, self._config.redis)
         self.counts_tokens = bool(quota.tokens_per_minute)

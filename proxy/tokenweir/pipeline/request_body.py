@@ -118,6 +118,24 @@ async def read_request(
     return RequestBody(None, model if isinstance(model, str) else None, hold, size)
 
 
+async def read_content(
+    request: web.BaseRequest, exchange: Exchange, config: Config, hold: Hold
+) -> RequestBody:
+    """Read a body of any kind into `exchange.content`, and a JSON object into `.body` too."""
+    reader = BodyReader(request, config.max_body, config.timeouts.request, hold, is_held=True)
+    pieces = await reader.read_rest([]) if request.body_exists else []
+    await hold.grow(least := COPIES * reader.size + _A_REQUEST)
+    exchange.content = data = b"".join(pieces)
+    try:
+        await _refuse_too_many_values(pieces)
+        body, memory = await _parse(data)
+    except Reject:
+        return RequestBody(data, None, hold)
+    await hold.grow(least + memory - len(data))
+    exchange.body = body
+    return RequestBody(None, None, hold, len(data))
+
+
 async def _parse(data: bytes) -> tuple[dict[str, Any], int]:
     """The body, and about how much memory it takes."""
     if (size := len(data)) > LARGE:

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.config.model import Config
+from tokenweir.core import caller
 from tokenweir.core.exchange import Exchange
 from tokenweir.net import sse
 from tokenweir.net.body_budget import UNCOUNTED
@@ -179,11 +180,14 @@ class Stream:
             raise ServerError(event)
 
     async def _resume(self, cut: StreamCut, is_unseen: bool) -> bool:
+        reader = caller.current.get()
         try:
             other = self._failover and await self._failover.resume(cut, is_unseen)
         except asyncio.CancelledError:
             self._read_was_cancelled = True
             raise
+        finally:
+            caller.current.set(reader)  # Other plugins' `on_forward` may have run.
         if other:
             self._upstream, self._terminator = other, self._api.terminator
         return bool(other)

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple, Self
 
 import pluggy
 
+from tokenweir.core import caller
 from tokenweir.core.exchange import Backend, Exchange
 from tokenweir.core.reply import Reply, check_status
+from tokenweir.core.store import Store
 from tokenweir.plugin_host import hookspecs
 from tokenweir.util.errors import Failure, Reject, StartupError, suggest
 
@@ -30,6 +32,12 @@ class Plugin:
     name: str
     instance: object
     built_in: bool = False
+    #: Whether it is known never to use `store` or `ask`, so that its hooks need not set the caller.
+    only_edits: bool = False
+
+    @functools.cached_property
+    def caller(self) -> caller.Caller:
+        return caller.Caller(self.name, Store(self.name))
 
 
 class Step(NamedTuple):
@@ -51,6 +59,9 @@ class Chain:
             _register(manager, plugin, str(position))
         self.steps = {hook: self._resolve(getattr(manager.hook, hook)) for hook in hookspecs.HOOKS}
         self._own_steps = self.steps
+        own = {plugin.name for plugin in plugins if not plugin.built_in}
+        #: The name of each `on_stream` hook that is not a built-in's.
+        self.own_stages = [step.plugin for step in self.steps["on_stream"] if step.plugin in own]
         self._finishing: set[asyncio.Task[None]] = set()
 
     def __str__(self) -> str:
@@ -62,20 +73,24 @@ class Chain:
         other.steps = self.steps | steps
         return other
 
-    def _resolve(self, caller: pluggy.HookCaller) -> list[Step]:
-        direction = -1 if caller.name in hookspecs.REVERSED else 1
+    def _resolve(self, hook: pluggy.HookCaller) -> list[Step]:
+        direction = -1 if hook.name in hookspecs.REVERSED else 1
         ordered = sorted(
-            caller.get_hookimpls(),
+            hook.get_hookimpls(),
             key=lambda impl: (not impl.tryfirst, impl.trylast, direction * int(impl.plugin_name)),
         )
-        offered = tuple(inspect.signature(getattr(hookspecs, caller.name)).parameters)
+        offered = tuple(inspect.signature(getattr(hookspecs, hook.name)).parameters)
         steps = []
         for impl in ordered:
             plugin, call = self.plugins[int(impl.plugin_name)], _positional(impl, offered)
             # The built-ins' waits have limits of their own, which spares them the timer.
             may_hang = inspect.iscoroutinefunction(impl.function) and not plugin.built_in
-            if may_hang and self.timeout and caller.name in _HOLD_UP_A_REQUEST:
-                call = functools.partial(_in_time, plugin.name, caller.name, self.timeout, call)
+            if may_hang and self.timeout and hook.name in _HOLD_UP_A_REQUEST:
+                call = functools.partial(in_time, plugin.name, hook.name, self.timeout, call)
+            if hook.name == "on_startup":
+                call = functools.partial(call, plugin.caller.store)
+            if not plugin.only_edits:
+                call = functools.partial(_call_as, plugin.caller, call)
             steps.append(Step(plugin.name, call))
         return steps
 
@@ -186,7 +201,12 @@ def timed_out(plugin: str, hook: str, seconds: float) -> Failure:
     return Failure(message, 504, code="plugin_timeout")
 
 
-async def _in_time(
+def _call_as(plugin: caller.Caller, call: Callable[..., Any], *arguments: object) -> Any:
+    caller.current.set(plugin)
+    return call(*arguments)
+
+
+async def in_time(
     plugin: str, hook: str, seconds: float, call: Callable[..., Any], *arguments: object
 ) -> Any:
     try:

@@ -1,21 +1,29 @@
 """The hooks. Each may be `def` or `async def`, and takes only the arguments it uses."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 import pluggy
 
 from tokenweir.core.exchange import Backend, Exchange
 from tokenweir.core.reply import Reply
+from tokenweir.core.store import Store
 from tokenweir.net.event import Event
 
 PROJECT = "tokenweir"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
+RouteHandler = Callable[[Exchange], Reply | Awaitable[Reply]]
 
 
 @hookspec
-def on_startup() -> None:
+def on_startup(store: Store) -> None:
     """Open resources. Runs once in each worker, before this instance's first request."""
+
+
+@hookspec
+def register_routes() -> Mapping[str, RouteHandler]:
+    """Give the plugin's own paths, as in `{"GET /status": handler}`. Runs after `on_startup`."""
+    return {}
 
 
 @hookspec
@@ -56,6 +64,7 @@ def on_shutdown() -> None:
 
 HOOKS = (
     "on_startup",
+    "register_routes",
     "on_request",
     "on_pick",
     "on_forward",

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaita
 from types import FrameType
 from typing import Any
 
+from tokenweir.core import caller
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.token_bypass import TokenBypass
 from tokenweir.net.event import Event
@@ -35,6 +36,7 @@ class StreamStages:
     async def connect(
         self, exchange: Exchange, events: AsyncIterator[Event]
     ) -> AsyncIterator[Event]:
+        own, last_caller = self._chain.own_stages, None
         for plugin, call in self._chain.steps["on_stream"]:
             try:
                 result = call(exchange, events)
@@ -52,9 +54,15 @@ class StreamStages:
                 self.comments += [result._comment] if result._comment else []
                 result = result._stage
             generator: Any = result if inspect.isasyncgen(result) else _generator_of(result)
+            self._frames[generator.ag_frame] = plugin
+            if plugin in own:
+                last_caller = caller.current.get()
+                # Stages take turns in one task. One alone can stay the caller throughout.
+                generator = _run_as(last_caller, generator) if len(own) > 1 else generator
             events = generator
             self._generators.append((plugin, generator))
-            self._frames[generator.ag_frame] = plugin
+        if last_caller:
+            caller.current.set(last_caller)
         self.may_be_bypassed = len(self._bypasses) == len(self._generators)
         return events
 
@@ -110,6 +118,26 @@ async def _expire_when_stuck(
         now = awaited()
         before, looks = now, looks + 1 if now is before and now is not None else 0
     limit.reschedule(0)
+
+
+async def _run_as(
+    plugin: caller.Caller | None, stage: AsyncGenerator[Event, None]
+) -> AsyncGenerator[Event, None]:
+    current = caller.current
+    reader = current.get()
+    try:
+        current.set(plugin)
+        async for event in stage:
+            current.set(reader)
+            yield event
+            reader = current.get()
+            current.set(plugin)
+    except GeneratorExit:
+        current.set(plugin)
+        await stage.aclose()
+        raise
+    finally:
+        current.set(reader)
 
 
 async def _generator_of(events: AsyncIterable[Event]) -> AsyncGenerator[Event, None]:

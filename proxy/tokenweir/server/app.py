@@ -11,11 +11,14 @@ from tokenweir.apis.endpoints import Target, classify
 from tokenweir.backends.reports import health, upstream_metrics
 from tokenweir.backends.router import Router
 from tokenweir.config.model import Config
+from tokenweir.core import caller
 from tokenweir.pipeline import origins
 from tokenweir.pipeline.client_connection import limit_sending
 from tokenweir.pipeline.handler import RequestHandler
+from tokenweir.pipeline.route_handler import RouteHandler
 from tokenweir.pipeline.services import Services
 from tokenweir.plugin_host.chain import Chain
+from tokenweir.plugin_host.routes import PluginRoutes
 from tokenweir.telemetry.metrics import only_of_key
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
@@ -33,13 +36,19 @@ class App:
         self.services = services
         self.router = Router(config, services.hub)
         self._stack.push_async_callback(self.router.close)
+        self._routes = PluginRoutes(config.timeouts.hook)
         self._under_way: set[RequestHandler | asyncio.Task[object] | None] = set()
 
     async def start(self) -> None:
         """Enough to take requests, which then wait for `router.preload`."""
         every_plugin = Chain(self.config.plugins)
+        for plugin in every_plugin.plugins:
+            plugin.caller.store._connect(self.services.hub, self.config.redis)
         await every_plugin.start()
         self._stack.push_async_callback(every_plugin.notify, "on_shutdown")
+        await self._routes.register(every_plugin.plugins, _OWN_PATHS)
+        # Or the listener, and so every request, would inherit the last plugin as its caller.
+        caller.current.set(None)
         for chain in self.config.chains:
             self._stack.push_async_callback(chain.finished)
         await self.router.start()
@@ -72,8 +81,13 @@ class App:
         if request.method == "OPTIONS" and (allowed := origins.preflight(self.config, request)):
             return allowed
         is_ours = target.path in _OWN_PATHS and request.method in ("GET", "HEAD")
-        handler = None
-        if not is_ours:
+        handler: RequestHandler | None
+        if is_ours:
+            handler = None
+        elif self._routes.by_path and (answerer := self._routes.find(request.method, target)):
+            handler = RouteHandler(self.config, self.router, self.services, request, target)
+            handler.answerer = answerer
+        else:
             handler = RequestHandler(self.config, self.router, self.services, request, target)
         self._under_way.add(work := handler or asyncio.current_task())
         try:

@@ -20,8 +20,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenweir" / "wheels"
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-# The engine loads libllama and ggml only: no multimodal library and no command-line helpers.
-LEAN_FLAGS = ["-DLLAVA_BUILD=OFF", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_ALL_WARNINGS=OFF"]
+# The engine loads libllama, ggml and, for images, libmtmd: no video and no command-line helpers.
+LEAN_FLAGS = ["-DMTMD_VIDEO=OFF", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_ALL_WARNINGS=OFF"]
 
 
 def pinned_requirement() -> str:

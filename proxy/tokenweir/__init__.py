@@ -6,14 +6,19 @@ from typing import TYPE_CHECKING
 __all__ = [
     "Assembler",
     "Backend",
+    "CacheMiss",
     "Endpoint",
     "Event",
     "Exchange",
+    "Fingerprint",
     "Mebibytes",
+    "Parting",
+    "Prompt",
     "Reject",
     "Reply",
     "Rewrite",
     "Seconds",
+    "Served",
     "Stats",
     "Store",
     "StreamCut",
@@ -49,6 +54,7 @@ if TYPE_CHECKING:
     from tokenweir.telemetry.metric_comment import TokenMetrics
     from tokenweir.telemetry.metrics import counter, gauge, histogram
     from tokenweir.text.fields import request_texts
+    from tokenweir.text.prefixes import CacheMiss, Fingerprint, Parting, Prompt, Served
     from tokenweir.text.rewrite import Rewrite, TextPlugin
     from tokenweir.util.errors import Reject, StreamCut
     from tokenweir.util.units import Mebibytes, Seconds
@@ -70,6 +76,7 @@ else:
         "tokenweir.core.store": ["Store"],
         "tokenweir.core.token_bypass": ["TokenBypass"],
         "tokenweir.text.fields": ["request_texts"],
+        "tokenweir.text.prefixes": ["CacheMiss", "Fingerprint", "Parting", "Prompt", "Served"],
         "tokenweir.text.rewrite": ["Rewrite", "TextPlugin"],
         "tokenweir.telemetry.metric_comment": ["TokenMetrics"],
         "tokenweir.util.units": ["Mebibytes", "Seconds"],

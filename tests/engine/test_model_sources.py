@@ -8,11 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 from aiohttp import web
 from gguf.vocab import bytes_to_unicode
+from huggingface_hub import hf_hub_download
 
+from harness import EMBEDDING_MODEL
 from servers import TOKENWEIR, started
 from tokenweir.config.engine import EngineOptions
 from tokenweir.engine.llama.context import Context, Layout
@@ -46,6 +49,21 @@ LLAMA_3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+GRANITE = {
+    "architectures": ["GraniteForCausalLM"],
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 4,
+}
+GRANITE_4 = GRANITE | {
+    "architectures": ["GraniteMoeHybridForCausalLM"],
+    "intermediate_size": 8,
+    "shared_intermediate_size": HIDDEN,
+    "layer_types": ["attention"],
+    "position_embedding_type": "rope",
+}
+TOKENS = list(range(40, 140))
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +84,10 @@ def write_checkpoint(folder, tokenizer=BYTE_LEVEL, **config):
         "input_layernorm": (WIDTH,),
         "post_attention_layernorm": (WIDTH,),
     }
+    if "shared_intermediate_size" in config:
+        layer = {name: shape for name, shape in layer.items() if not name.startswith("mlp.")}
+        layer["shared_mlp.input_linear"] = (2 * HIDDEN, WIDTH)
+        layer["shared_mlp.output_linear"] = (WIDTH, HIDDEN)
     shapes = {f"model.layers.0.{name}": shape for name, shape in layer.items()}
     shapes |= {"model.embed_tokens": (VOCABULARY, WIDTH), "lm_head": (VOCABULARY, WIDTH)}
     shapes |= {"model.norm": (WIDTH,)}
@@ -97,7 +119,7 @@ def write_checkpoint(folder, tokenizer=BYTE_LEVEL, **config):
     return weights
 
 
-def reference_logits(w, tokens, scaling):
+def reference_logits(w, tokens, scaling, embedding=1, attention=HEAD**-0.5, residual=1):
     """The last token's logits, computed on the checkpoint's own layout."""
 
     def norm(x, weight):
@@ -119,16 +141,16 @@ def reference_logits(w, tokens, scaling):
         first, second = np.split(x, 2, axis=-1)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
-    x = w["embed_tokens"][tokens]
+    x = w["embed_tokens"][tokens] * embedding
     h = norm(x, w["input_layernorm"])
     q, k, v = ((h @ w[f"{name}_proj"].T).reshape(len(tokens), -1, HEAD) for name in "qkv")
     k, v = (np.repeat(each, HEADS // KV_HEADS, axis=1) for each in (rotate(k), v))
-    scores = np.exp(np.einsum("hd,thd->ht", rotate(q)[-1], k) / HEAD**0.5)
+    scores = np.exp(np.einsum("hd,thd->ht", rotate(q)[-1], k) * attention)
     attended = np.einsum("ht,thd->hd", scores / scores.sum(-1, keepdims=True), v)
-    x = x[-1] + w["o_proj"] @ attended.ravel()
+    x = x[-1] + residual * w["o_proj"] @ attended.ravel()
     h = norm(x, w["post_attention_layernorm"])
     gate = w["gate_proj"] @ h
-    x = x + w["down_proj"] @ (gate / (1 + np.exp(-gate)) * (w["up_proj"] @ h))
+    x = x + residual * w["down_proj"] @ (gate / (1 + np.exp(-gate)) * (w["up_proj"] @ h))
     return w["lm_head"] @ norm(x, w["norm"])
 
 
@@ -136,14 +158,29 @@ def load(folder):
     return Model(gguf_for(str(folder)), EngineOptions("", gpu_layers=0))
 
 
+def logits_of(folder):
+    layout = Layout(context=128, capacity=128, slots=1, step_tokens=128, ids=1)
+    context = Context(load(folder), layout)
+    context.add(0, 0, TOKENS, outputs=1)
+    context.step()
+    return context.logits()[0].copy()
+
+
 @pytest.mark.parametrize("scaling", [None, LLAMA_3_ROPE, {"rope_type": "linear", "factor": 4.0}])
 def test_a_converted_model_computes_what_the_checkpoint_does(tmp_path, scaling):
     weights = write_checkpoint(tmp_path / "model", rope_scaling=scaling)
-    model, tokens = load(tmp_path / "model"), list(range(40, 140))
-    context = Context(model, Layout(context=128, capacity=128, slots=1, step_tokens=128, ids=1))
-    context.add(0, 0, tokens, outputs=1)
-    context.step()
-    assert np.corrcoef(context.logits(), reference_logits(weights, tokens, scaling))[0, 1] > 0.998
+    expected = reference_logits(weights, TOKENS, scaling)
+    assert np.corrcoef(logits_of(tmp_path / "model"), expected)[0, 1] > 0.998
+
+
+@pytest.mark.parametrize("config", [GRANITE, GRANITE_4], ids=["3", "4"])
+def test_dense_granite_converts(tmp_path, config):
+    weights = write_checkpoint(tmp_path / "model", **config)
+    if "input_linear" in weights:
+        weights["gate_proj"], weights["up_proj"] = np.split(weights["input_linear"], 2)
+        weights["down_proj"] = weights["output_linear"]
+    expected = reference_logits(weights, TOKENS, None, embedding=3, attention=0.1, residual=0.3)
+    assert logits_of(tmp_path / "model") == pytest.approx(expected / 4, abs=0.03)
 
 
 def test_sentencepiece_merges_keep_their_order(tmp_path):
@@ -175,6 +212,9 @@ def test_a_failed_conversion_leaves_no_model_behind(tmp_path, cache):
     ("change", "problem"),
     [
         ({"architectures": ["Qwen3ForCausalLM"]}, "its architecture is Qwen3ForCausalLM"),
+        (GRANITE_4 | {"layer_types": ["mamba"]}, "it has Mamba layers"),
+        (GRANITE_4 | {"num_local_experts": 8}, "a mixture of experts"),
+        ({"architectures": ["BertForSequenceClassification"]}, "sorts texts into 2 classes"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic RoPE"),
         ({"tokenizer": BYTE_LEVEL | {"pre_tokenizer": {"type": "Whitespace"}}}, "its tokenizer"),
@@ -184,6 +224,24 @@ def test_what_would_not_convert_faithfully_is_refused(tmp_path, change, problem)
     write_checkpoint(tmp_path / "model", **change)
     with pytest.raises(StartupError, match=f"{problem}.*name a GGUF"):
         gguf_for(str(tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "pooling"),
+    [
+        ({"pooling_mode": "mean", "include_prompt": True}, gguf.PoolingType.MEAN),
+        ({"pooling_mode": ["cls"]}, gguf.PoolingType.CLS),
+        ({"pooling_mode_cls_token": False, "pooling_mode_lasttoken": True}, gguf.PoolingType.LAST),
+    ],
+)
+@pytest.mark.model
+def test_pooling_is_read_as_any_version_saved_it(tmp_path, settings, pooling):
+    wanted = ["config.json", "modules.json", "tokenizer.json", "model.safetensors"]
+    for file in wanted:
+        (tmp_path / file).symlink_to(hf_hub_download(EMBEDDING_MODEL.removeprefix("hf:"), file))
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling" / "config.json").write_text(json.dumps(settings))
+    assert load(tmp_path).pooling == pooling
 
 
 @pytest.fixture

@@ -6,31 +6,39 @@ from typing import Any
 
 import gguf
 import numpy as np
-from gguf.utility import LocalTensor, SafetensorsLocal
+from gguf.utility import LocalTensor
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from tokenweir.engine.weights.convert.bert import Bert
-from tokenweir.engine.weights.convert.checkpoint import Checkpoint, Config, read_json
+from tokenweir.engine.weights.convert.bert import CrossEncoder, SentenceEncoder
+from tokenweir.engine.weights.convert.checkpoint import Checkpoint, as_floats, read_json
+from tokenweir.engine.weights.convert.granite import Granite, Granite4
 from tokenweir.engine.weights.convert.llama import Llama
 from tokenweir.util.errors import StartupError
 
-_KINDS: dict[str, type[Checkpoint]] = {"LlamaForCausalLM": Llama, "llama": Llama, "BertModel": Bert}
+_KINDS: dict[str, type[Checkpoint]] = {
+    "LlamaForCausalLM": Llama,
+    "GraniteForCausalLM": Granite,
+    "GraniteMoeHybridForCausalLM": Granite4,
+    "BertModel": SentenceEncoder,
+    "BertForSequenceClassification": CrossEncoder,
+}
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
-_STORED_TYPES = {name: gguf.GGMLQuantizationType[name] for name in ("BF16", "F16", "F32")}
-_ADVICE = "name a GGUF of this model instead, as hf:OWNER/REPO/FILE.gguf or a path"
+_STORED_TYPES = ("BF16", "F16", "F32")
+_ADVICE = "name a GGUF of this model instead, as hf:OWNER/REPO:Q4_K_M or a path"
 _ROWS_AT_ONCE = 4096
-# llama.cpp adds these up as they are stored.
-_NEVER_QUANTIZED = ("position_embd.weight", "token_types.weight")
+# llama.cpp adds up the first two as they are stored. The others are small, and make a whole score.
+_NEVER_QUANTIZED = ("position_embd.weight", "token_types.weight", "cls.weight", "cls.output.weight")
 
 
 def check_convertible(folder: Path) -> Checkpoint:
     """The model, if it is of a kind that converts faithfully."""
     config = read_json(folder / "config.json")
     name = (config.get("architectures") or [config.get("model_type")])[0]
+    name = "LlamaForCausalLM" if name == "llama" else name
     problem: str | None
     if name not in _KINDS:
-        problem = f"its architecture is {name}, and only LlamaForCausalLM and BertModel convert"
+        problem = f"its architecture is {name}, and only {', '.join(_KINDS)} convert"
     elif config.get("quantization_config"):
         problem = "its weights are already quantized"
     elif not (folder / "tokenizer.json").exists():
@@ -45,7 +53,7 @@ def convert(folder: Path, target: Path, name: str) -> None:
     writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[checkpoint.architecture])
     try:
         writer.add_name(name)
-        _add_sizes(writer, checkpoint.config)
+        _add_sizes(writer, checkpoint)
         checkpoint.describe(writer)
         _write_tensors(writer, checkpoint)
     except KeyError as error:
@@ -62,10 +70,11 @@ def convert(folder: Path, target: Path, name: str) -> None:
         writer.close()
 
 
-def _add_sizes(writer: gguf.GGUFWriter, config: Config) -> None:
+def _add_sizes(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    config = checkpoint.config
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_vocab_size(config["vocab_size"])
+    writer.add_vocab_size(checkpoint.vocabulary_size)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
@@ -75,15 +84,13 @@ def _add_sizes(writer: gguf.GGUFWriter, config: Config) -> None:
 
 def _tensors(checkpoint: Checkpoint) -> dict[str, LocalTensor]:
     """The stored tensors, by their names in GGUF."""
-    index = checkpoint.folder / "model.safetensors.index.json"
-    files = set(read_json(index)["weight_map"].values()) if index.exists() else None
     layers = checkpoint.config["num_hidden_layers"]
     names = gguf.get_tensor_name_map(checkpoint.architecture, layers)
     tensors = {}
-    for file in sorted(files or ["model.safetensors"]):
-        for name, tensor in _stored(checkpoint.folder / file).items():
-            if name.endswith(checkpoint.left_out):
-                continue
+    for stored_as, whole in checkpoint.stored_tensors().items():
+        if stored_as.endswith(checkpoint.left_out):
+            continue
+        for name, tensor in checkpoint.respelt(stored_as, whole).items():
             renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
             if renamed is None or tensor.dtype not in _STORED_TYPES:
                 raise StartupError(f"cannot convert the {tensor.dtype} tensor {name}; {_ADVICE}")
@@ -91,16 +98,10 @@ def _tensors(checkpoint: Checkpoint) -> dict[str, LocalTensor]:
     return tensors
 
 
-def _stored(path: Path) -> dict[str, LocalTensor]:
-    try:
-        return SafetensorsLocal(path).tensors
-    except OSError as error:
-        raise StartupError(f"cannot read the weights {path}: {error.strerror}") from None
-
-
 def _write_tensors(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
-    added, tensors = checkpoint.added_tensors(), _tensors(checkpoint)
+    tensors, added = _tensors(checkpoint), checkpoint.added_tensors()
     for name, data in added.items():
+        tensors.pop(name, None)
         writer.add_tensor_info(name, data.shape, data.dtype, data.nbytes)
     for name, tensor in tensors.items():
         kind = _Q8_0 if _can_quantize(name, tensor) else gguf.GGMLQuantizationType.F32
@@ -121,9 +122,7 @@ def _can_quantize(name: str, tensor: LocalTensor) -> bool:
 
 
 def _converted_rows(name: str, tensor: LocalTensor) -> NDArray[Any]:
-    stored = np.asarray(tensor.mmap_bytes()).reshape(*tensor.shape[:-1], -1)
-    kind = _STORED_TYPES[tensor.dtype]
     if not _can_quantize(name, tensor):
-        return gguf.dequantize(stored, kind)
-    pieces = (stored[at : at + _ROWS_AT_ONCE] for at in range(0, len(stored), _ROWS_AT_ONCE))
-    return np.concatenate([gguf.quantize(gguf.dequantize(each, kind), _Q8_0) for each in pieces])
+        return as_floats(tensor)
+    pieces = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, tensor.shape[0], _ROWS_AT_ONCE))
+    return np.concatenate([gguf.quantize(as_floats(tensor, rows), _Q8_0) for rows in pieces])

@@ -29,7 +29,9 @@ def tokenizer_kind(tokenizer: Tokenizer) -> str | None:
         return _SENTENCEPIECE
     if _steps(tokenizer.get("normalizer")):
         return None
-    return _SPLITTERS.get(tuple(map(_splitter, _steps(tokenizer.get("pre_tokenizer")))))
+    kind = _SPLITTERS.get(tuple(map(_splitter, _steps(tokenizer.get("pre_tokenizer")))))
+    # These two split alike, but Llama 3 takes a word that is a token without trying the merges.
+    return "dbrx" if kind == "llama-bpe" and model.get("ignore_merges") is False else kind
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, tokenizer: Tokenizer, size: int) -> None:

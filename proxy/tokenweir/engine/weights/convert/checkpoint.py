@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import gguf
 import numpy as np
+from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 from tokenweir.util.errors import StartupError
@@ -23,6 +24,11 @@ def read_json(path: Path) -> Any:
         raise StartupError(f"{path} is not valid JSON: {error}") from None
 
 
+def as_floats(tensor: LocalTensor, rows: slice = slice(None)) -> NDArray[np.float32]:
+    stored = np.asarray(tensor.mmap_bytes()).reshape(*tensor.shape[:-1], -1)
+    return gguf.dequantize(stored[rows], gguf.GGMLQuantizationType[tensor.dtype])
+
+
 class Checkpoint(abc.ABC):
     architecture: ClassVar[gguf.MODEL_ARCH]
     #: How the names end of the tensors that llama.cpp has no use for.
@@ -32,8 +38,23 @@ class Checkpoint(abc.ABC):
         self.folder = folder
         self.config = config
 
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self.config["vocab_size"])
+
     def read(self, file: str) -> Any:
         return read_json(self.folder / file)
+
+    def stored_tensors(self) -> dict[str, LocalTensor]:
+        index = self.folder / "model.safetensors.index.json"
+        files = set(read_json(index)["weight_map"].values()) if index.exists() else None
+        tensors = {}
+        for path in (self.folder / file for file in sorted(files or ["model.safetensors"])):
+            try:
+                tensors |= SafetensorsLocal(path).tensors
+            except OSError as error:
+                raise StartupError(f"cannot read the weights {path}: {error.strerror}") from None
+        return tensors
 
     @abc.abstractmethod
     def problem(self) -> str | None:
@@ -43,8 +64,13 @@ class Checkpoint(abc.ABC):
     def describe(self, writer: gguf.GGUFWriter) -> None:
         """Write the vocabulary, and the metadata that not every architecture has."""
 
-    def added_tensors(self) -> dict[str, NDArray[np.float32]]:
+    def added_tensors(self) -> dict[str, NDArray[np.floating[Any]]]:
+        """By their names in GGUF. They take the place of stored ones."""
         return {}
+
+    def respelt(self, name: str, tensor: LocalTensor) -> dict[str, LocalTensor]:
+        """A stored tensor, or its parts, under names that the gguf package knows."""
+        return {name: tensor}
 
     def arrange(self, name: str, rows: NDArray[Any]) -> NDArray[Any]:
         """A tensor's rows in llama.cpp's order."""

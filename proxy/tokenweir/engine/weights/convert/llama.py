@@ -29,7 +29,7 @@ class Llama(Checkpoint):
         _add_sampling_defaults(writer, self.folder)
         add_vocabulary(writer, self.folder, self.read("tokenizer.json"), self.config["vocab_size"])
 
-    def added_tensors(self) -> dict[str, NDArray[np.float32]]:
+    def added_tensors(self) -> dict[str, NDArray[np.floating[Any]]]:
         stretch = _rope_stretch(self.config)
         return {} if stretch is None else {"rope_freqs.weight": stretch}
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import itertools
-import os.path
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -144,7 +145,7 @@ class Prompt:
             characters = (then[n].length,) * 2
         if isinstance(last, Prompt):
             before = last._parts[at].texts[n][1]
-            characters = (len(os.path.commonprefix([before, text])),) * 2
+            characters = (_count_same(before, text),) * 2
         elif not characters and then[n].hashes and last.secret_id == id_of(secret):
             characters = then[n].first_difference(text, secret)
         same += characters[0] if characters else 0
@@ -200,9 +201,8 @@ def _last_reply(parts: list[Part]) -> tuple[int, int]:
     return start, end
 
 
-def _count_same(old: list[int], new: list[int]) -> int:
-    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))
-    return sum(1 for _ in pairs)
+def _count_same(old: Iterable[object], new: Iterable[object]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, old, new)))
 
 
 def _moved(

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,7 @@ from tokenweir.debug.explain.terminal import Printer
 from tokenweir.debug.tracing.display import UNLIMITED, Display, Limits, escape_controls
 from tokenweir.debug.tracing.inject import parse_headers
 from tokenweir.debug.tracing.masking import Masker
+from tokenweir.debug.tracing.recording import Recording
 from tokenweir.util.errors import StartupError
 
 _A_FEW_SCREENS = Limits(string=400, items=12, body=12_000, changes=40, trace=2**20)
@@ -26,8 +28,9 @@ async def explain(arguments: argparse.Namespace) -> None:
     request = _read(arguments.request)
     config = load_config(arguments.config)
     masker = Masker.of(config)
+    formatter = _SafeFormatter(masker)
     for handler in logging.root.handlers:
-        handler.setFormatter(_SafeFormatter(masker))
+        handler.setFormatter(formatter)
     if not arguments.send:
         logging.root.setLevel(logging.WARNING)
     notes = []
@@ -39,7 +42,9 @@ async def explain(arguments: argparse.Namespace) -> None:
             if request.path != "/v1/chat/completions":
                 notes.append(f"Going by its fields, this is for {request.path}; else give --path.")
         display = Display(masker, UNLIMITED if arguments.full else _A_FEW_SCREENS)
-        trace = await dry_run(config, request, arguments.key, arguments.send, display)
+        trace = await dry_run(
+            config, request, arguments.key, arguments.send, display, formatter.follow
+        )
     except ValueError as error:
         raise StartupError(escape_controls(masker.url(str(error)))) from None
     if arguments.json:
@@ -73,7 +78,11 @@ class _SafeFormatter(logging.Formatter):
 
     def __init__(self, masker: Masker) -> None:
         super().__init__("%(levelname)s %(message)s")
-        self._masker = masker
+        self._masker: Callable[[], Masker] = lambda: masker
+
+    def follow(self, recording: Recording) -> None:
+        """From now on, also mask the credentials that this exchange carries."""
+        self._masker = recording.learnt_masker
 
     def format(self, record: logging.LogRecord) -> str:
-        return escape_controls(self._masker.text(super().format(record)))
+        return escape_controls(self._masker().text(super().format(record)))

@@ -4,18 +4,23 @@ import asyncio
 import functools
 import json
 import secrets
+from collections.abc import Callable
 from typing import NoReturn
+
+from aiohttp import web
 
 from tokenweir.apis.endpoints import Target
 from tokenweir.backends.replica import Replica
 from tokenweir.config.keys import Keys
 from tokenweir.config.model import Config, UpstreamOptions
 from tokenweir.config.typed_yaml import Node
-from tokenweir.core.exchange import Identify
+from tokenweir.core.exchange import Exchange, Identify
 from tokenweir.debug.explain.saved_request import SavedRequest
 from tokenweir.debug.tracing.display import Display
 from tokenweir.debug.tracing.inject import Injection, use_key
 from tokenweir.debug.tracing.observer import TracingObserver
+from tokenweir.debug.tracing.recording import Recording
+from tokenweir.debug.tracing.render import render
 from tokenweir.debug.tracing.trace import CORE, Trace
 from tokenweir.net.headers import Headers
 from tokenweir.net.upload import Upload
@@ -54,7 +59,7 @@ class _DryObserver(TracingObserver):
             return await identify(insist)
         except Unreachable as failure:
             note = f"{failure.message} Its dialect is unknown, unless the config sets `dialect`."
-            if not any(step.note == note for step in self.tracer.trace.sections[-1].steps):
+            if not any(step.note == note for step in self.tracer.notes):
                 self.tracer.add(CORE, "probes", note)
             return None
 
@@ -68,19 +73,24 @@ class _DryObserver(TracingObserver):
         if not isinstance(error, SkipBackend):
             super().attempt_failed(replica, error)
 
-    def view(self) -> Trace:
-        trace = super().view()
-        steps = [step for section in trace.sections for step in section.steps]
-        if held := [step for step in steps if step.what == "would get"]:
-            # What followed came of the made-up failure.
-            trace.sections = [each for each in trace.sections if each.title != "Reply"]
-            summary = trace.summary
-            summary.outcome, summary.status, summary.backend = NOT_SENT, None, held[0].who
-        return trace
+
+def _held_back(trace: Trace) -> Trace:
+    steps = [step for section in trace.sections for step in section.steps]
+    if held := [step for step in steps if step.what == "would get"]:
+        # What followed came of the made-up failure.
+        trace.sections = [s for s in trace.sections if s.title not in ("Reply", "Afterwards")]
+        summary = trace.summary
+        summary.outcome, summary.status, summary.backend = NOT_SENT, None, held[0].who
+    return trace
 
 
 async def dry_run(
-    config: Config, request: SavedRequest, key: str | None, send: bool, display: Display
+    config: Config,
+    request: SavedRequest,
+    key: str | None,
+    send: bool,
+    display: Display,
+    on_begin: Callable[[Recording], None],
 ) -> Trace:
     """Changes `config`. Raises ValueError for a request that cannot be made."""
     assert request.path is not None
@@ -93,12 +103,16 @@ async def dry_run(
     if not send:
         config.timeouts.connect = min(config.timeouts.connect, _PROBE_PATIENCE)
     ended: asyncio.Queue[TracingObserver] = asyncio.Queue()
+
+    def observe(_: Config, sent: web.BaseRequest, exchange: Exchange) -> TracingObserver:
+        kind = TracingObserver if send else _DryObserver
+        observer = kind(sent, exchange, display.masker, ended.put_nowait)
+        on_begin(observer.tracer.recording)
+        return observer
+
     app = App(config)
     try:
-        observe = TracingObserver if send else _DryObserver
-        app.services.new_observer = lambda _, request, exchange: observe(
-            request, exchange, display, ended.put_nowait
-        )
+        app.services.new_observer = observe
         injection = Injection(app, request.method, request.path, request.headers)
         # Without `preload`: a model is loaded only if the request is sent to it.
         await app.start()
@@ -108,7 +122,7 @@ async def dry_run(
         await app.close()
     if ended.empty():
         raise ValueError(f"the proxy answers {request.method} {request.path} without the chain")
-    return ended.get_nowait().view()
+    return _held_back(render(ended.get_nowait().recording(), display.limits))
 
 
 def _authenticate(config: Config, sent: Headers, key: str | None) -> None:

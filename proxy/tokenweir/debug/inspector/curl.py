@@ -3,9 +3,9 @@
 import shlex
 from urllib.parse import quote
 
-from tokenweir.debug.tracing.display import escape_controls, whole_json
+from tokenweir.debug.tracing.display import escape_controls, masked
 from tokenweir.debug.tracing.masking import MASK, Masker, is_credential, scheme_of
-from tokenweir.debug.tracing.observer import TracingObserver
+from tokenweir.debug.tracing.recording import Recording
 from tokenweir.net import headers
 from tokenweir.util import jsonio
 
@@ -16,15 +16,15 @@ _LARGEST_ARGUMENT = 100_000
 _KEY = '"$API_KEY"'
 
 
-def curl_command(observer: TracingObserver, url: str) -> str:
+def curl_command(recording: Recording, url: str) -> str:
     """`url` is the proxy's. The request's Host is the client's word, and may be anything."""
-    masker, sent = observer.tracer.display.masker, observer.sent
-    method = observer.tracer.exchange.method
+    masker, sent = recording.learnt_masker(), recording.request
+    method = recording.summary.method
     printable = "".join(map(chr, range(0x21, 0x7F)))
-    pieces = (url + masker.url(observer.path)).split(MASK)
+    pieces = (url + masker.url(recording.path)).split(MASK)
     pieces = [quote(piece, safe=printable, errors="replace") for piece in pieces]
     first = ["curl", "-sSN", *["-g"] * any(mark in "".join(pieces) for mark in "[]{}")]
-    has_body = bool(sent.body) or observer.has_other_body
+    has_body = recording.body_kind != "none"
     if method == "HEAD":
         first.append("-I")
     elif method != ("POST" if has_body else "GET"):
@@ -35,7 +35,9 @@ def curl_command(observer: TracingObserver, url: str) -> str:
         if (room := room - len(name) - len(value)) >= 0:
             lines.append(f"-H {_header(name, value, masker)}")
     if 0 < len(sent.body) <= LARGEST_BODY:
-        body = shlex.quote(escape_controls(whole_json(jsonio.loads(sent.body), masker)))
+        body = shlex.quote(
+            escape_controls(jsonio.dumps(masked(jsonio.loads(sent.body), masker)).decode())
+        )
         if len(body.encode()) > _LARGEST_ARGUMENT:
             return f"printf %s {body} | " + " \\\n  ".join([*lines, "--data-binary @-"])
         lines.append(f"--data-raw {body}")

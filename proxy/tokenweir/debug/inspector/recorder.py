@@ -10,9 +10,10 @@ from aiohttp import web
 from tokenweir.config.model import Config
 from tokenweir.core.exchange import Exchange
 from tokenweir.debug.inspector.curl import LARGEST_BODY, curl_command
-from tokenweir.debug.tracing.display import Display, Limits
+from tokenweir.debug.tracing.display import Limits
 from tokenweir.debug.tracing.masking import Masker
 from tokenweir.debug.tracing.observer import TracingObserver
+from tokenweir.debug.tracing.render import render
 from tokenweir.debug.tracing.trace import Summary
 from tokenweir.plugin_host.chain import Chain
 from tokenweir.util import jsonio
@@ -52,7 +53,7 @@ class Recorder:
             return None
         if config.chain not in self._maskers:
             self._maskers[config.chain] = Masker.of(config)
-        display = Display(self._maskers[config.chain].copy(), _LIMITS)
+        display = self._maskers[config.chain]
         self._running[id := exchange.id] = observer = TracingObserver(
             request, exchange, display, self._keep
         )
@@ -62,7 +63,9 @@ class Recorder:
 
     def summaries(self) -> list[Summary]:
         """Newest first."""
-        running = [observer.tracer.summary() for observer in self._running.values()]
+        running = [
+            render(observer.recording(), _LIMITS).summary for observer in self._running.values()
+        ]
         found = [*running, *(each.summary for each in self._ended.values())]
         return sorted(found, key=lambda summary: summary.id, reverse=True)
 
@@ -76,19 +79,23 @@ class Recorder:
         self._bytes = self.skipped = 0
 
     def _keep(self, observer: TracingObserver) -> None:
-        del self._running[id := observer.tracer.trace.summary.id]
-        self._ended[id] = ended = _Ended(observer.tracer.summary(), self._encode(observer))
+        del self._running[id := observer.tracer.exchange.id]
+        self._ended[id] = ended = _Ended(
+            render(observer.recording(), _LIMITS).summary, self._encode(observer)
+        )
         self._bytes += len(ended.detail)
         while len(self._ended) > MOST_KEPT or self._bytes > MOST_BYTES:
             self._bytes -= len(self._ended.pop(next(iter(self._ended))).detail)
 
     def _encode(self, observer: TracingObserver) -> bytes:
+        recording = observer.recording()
+        is_whole = recording.body_kind in ("json", "none")
         replay = {
-            "curl": curl_command(observer, self._url),
-            "curl_lacks_body": observer.has_other_body or len(observer.sent.body) > LARGEST_BODY,
-            "is_request_whole": observer.is_shown_whole,
+            "curl": curl_command(recording, self._url),
+            "curl_lacks_body": not is_whole or len(recording.request.body) > LARGEST_BODY,
+            "is_request_whole": is_whole and len(recording.request.body) < _LIMITS.string,
         }
-        return as_json(vars(observer.view()) | replay)
+        return as_json(vars(render(recording, _LIMITS)) | replay)
 
 
 def as_json(value: Any) -> bytes:

@@ -6,14 +6,13 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any
 
-from tokenweir.core.exchange import Exchange
-from tokenweir.core.reply import Reply
-from tokenweir.debug.tracing.display import Display
+from tokenweir.debug.tracing.display import Display, parsed
 from tokenweir.debug.tracing.masking import is_credential_field
+from tokenweir.debug.tracing.recording import Note, Snapshot
 from tokenweir.debug.tracing.trace import Change, Step
-from tokenweir.net.headers import Headers, sendable
+from tokenweir.net.headers import Headers
 from tokenweir.util import jsonio
 
 Path = tuple[str | int, ...]
@@ -25,38 +24,7 @@ _SHORT_TEXT, _CONTEXT_WORDS, _CONTEXT = 120, 5, 40
 _GAP = "\N{HORIZONTAL ELLIPSIS}"
 
 
-class Snapshot(NamedTuple):
-    """With the body encoded, which is the quickest way both to copy it and to compare it."""
-
-    headers: Headers
-    body: bytes
-    status: int | None = None
-
-    @classmethod
-    def of_request(cls, exchange: Exchange) -> Self:
-        return cls(sendable(exchange.headers.copy()), _encoded(exchange.body))
-
-    @classmethod
-    def of_reply(cls, reply: Reply) -> Self:
-        try:
-            body = reply._current_bytes() or b""
-        except (TypeError, RecursionError):
-            body = _encoded(reply._peek())
-        return cls(sendable(Headers(reply.headers)), body, reply.status)
-
-
-def _encoded(value: Any) -> bytes:
-    """A plugin may leave something there that is not JSON, and a later one may take it out."""
-    try:
-        return jsonio.dumps(value)
-    except (TypeError, RecursionError):
-        try:
-            return json.dumps(value, default=repr, skipkeys=True).encode()
-        except (ValueError, RecursionError):
-            return b'"a value that holds itself"'
-
-
-def add_changes(step: Step, changes: Iterable[Change], display: Display) -> None:
+def add_changes(step: Step | Note, changes: Iterable[Change], display: Display) -> None:
     changes = iter(changes)
     step.changes += itertools.islice(changes, max(display.limits.changes - len(step.changes), 0))
     step.has_more_changes |= next(changes, None) is not None
@@ -67,7 +35,8 @@ def compare(before: Snapshot, after: Snapshot, display: Display) -> Iterator[Cha
         yield Change("status", display.json(before.status), display.json(after.status))
     yield from compare_headers(before.headers, after.headers, display, "header")
     if before.body != after.body:
-        yield from compare_values(_parsed(before.body), _parsed(after.body), display)
+        old, new = (parsed(side.body) if side.body else _ABSENT for side in (before, after))
+        yield from compare_values(old, new, display)
 
 
 def compare_headers(
@@ -82,13 +51,6 @@ def compare_headers(
             masked = [each and display.masker.header(name, each) for each in (old, new)]
             shown = (display.json(each) if each else None for each in masked)
             yield Change(display.line(f"{label} {name}"), *shown)
-
-
-def _parsed(body: bytes) -> Any:
-    try:
-        return jsonio.loads(body, "replace") if body else _ABSENT
-    except (ValueError, RecursionError):
-        return body.decode(errors="replace")
 
 
 def compare_values(before: Any, after: Any, display: Display, label: str = "") -> Iterator[Change]:

@@ -54,6 +54,10 @@ class Display:
             for name, value in headers.items()
         ]
 
+    @property
+    def spent(self) -> int:
+        return self.limits.trace - self._room
+
     def body(self, data: bytes) -> str:
         try:
             return self.json(jsonio.loads(data, "replace"), indent=2)
@@ -78,10 +82,17 @@ class Display:
         return text if self._room >= 0 else _NO_ROOM
 
 
-def whole_json(value: Any, masker: Masker) -> str:
-    """Masked, and otherwise value for value."""
-    copy = _Copier(masker, UNLIMITED).copy(value)
-    return jsonio.dumps(copy).decode()
+def parsed(body: bytes) -> Any:
+    """Its JSON, or else its text."""
+    try:
+        return jsonio.loads(body, "replace")
+    except (ValueError, RecursionError):
+        return body.decode(errors="replace")
+
+
+def masked(value: Any, masker: Masker) -> Any:
+    """A copy that is masked, and otherwise the same value for value."""
+    return _Copier(masker, UNLIMITED).copy(value)
 
 
 class _Copier:

@@ -1,8 +1,6 @@
-"""Write the trace of one request, as the request path reports each turn that it takes."""
+"""Record one request, as the request path reports each turn that it takes."""
 
-import contextlib
 import dataclasses
-import json
 import time
 from collections.abc import Awaitable, Callable
 
@@ -14,22 +12,24 @@ from tokenweir.backends.replica import Replica
 from tokenweir.config.describe import describe_destinations
 from tokenweir.config.model import Route
 from tokenweir.core.exchange import Exchange
-from tokenweir.debug.tracing.diff import Snapshot
-from tokenweir.debug.tracing.display import Display
 from tokenweir.debug.tracing.hooks import HookTracer
-from tokenweir.debug.tracing.masking import MASK, scheme_of
-from tokenweir.debug.tracing.trace import CORE, Step, Trace
-from tokenweir.debug.tracing.tracer import Tracer
+from tokenweir.debug.tracing.masking import MASK, Masker, scheme_of
+from tokenweir.debug.tracing.recording import BodyKind, Note, Recording, Snapshot
+from tokenweir.debug.tracing.trace import CORE
+from tokenweir.debug.tracing.tracer import HasRoom, Tracer
 from tokenweir.net.headers import Headers, for_client, sendable
 from tokenweir.net.upload import Upload
 from tokenweir.pipeline.observer import Observer
 from tokenweir.pipeline.request_body import RequestBody
 from tokenweir.plugin_host.chain import Chain
-from tokenweir.text.fields import request_texts
-from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
 
-_NOT_JSON = "its body is not JSON, and is not recorded"
+_MOST_OF_ERROR = 64 * 1024
+_BODY_NOTES: dict[BodyKind, str] = {
+    "unread": "its body was not read",
+    "other": "its body is not a JSON object",
+    "start": "its body is not JSON, and only the start of it is recorded",
+}
 
 
 class TracingObserver(Observer):
@@ -37,56 +37,57 @@ class TracingObserver(Observer):
         self,
         request: web.BaseRequest,
         exchange: Exchange,
-        display: Display,
+        masker: Masker,
         on_end: Callable[["TracingObserver"], None],
+        has_room: HasRoom = lambda *_: True,
     ) -> None:
-        self.tracer = tracer = Tracer(exchange, display)
-        self.path = request.rel_url.raw_path_qs
-        #: The request as it came. Its body is empty until it is read, or if it is not JSON.
-        self.sent = Snapshot(sendable(request.headers.copy()), b"")
-        self.has_other_body = request.body_exists
-        #: Whether the first step shows all of the body, with nothing cut or masked.
-        self.is_shown_whole = not request.body_exists
+        path, sent = request.rel_url.raw_path_qs, sendable(request.headers.copy())
+        self.tracer = tracer = Tracer(exchange, path, sent, masker, has_room)
         self._exchange = exchange
         self._on_end = on_end
         self._hooks = HookTracer(tracer)
         self._is_routed = False
-        self._attempts = 0
-        self._requested = tracer.state
+        self._data: bytes | None = None
+        #: The request as each attempt starts from it, and how many versions led to that.
+        self._requested = tracer.state, 0
         tracer.begin("Request")
         self._first = tracer.add("client", "sends")
-        self._first.message = tracer.message(f"{request.method} {self.path}", self.sent)
-        if request.body_exists:
-            self._first.note = "refused before its body was recorded"
+        self._note_body("unread" if request.body_exists else "none", b"")
 
-    def view(self) -> Trace:
-        """The trace so far."""
-        trace = self.tracer.trace
-        trace.summary = self.tracer.summary()
-        if taps := self._hooks.taps:
-            for tap in taps:
-                tap.report(is_over=self._exchange.outcome is not None)
-            trace.tokens_in, trace.tokens_out = taps[0].tokens(), taps[-1].tokens()
-            trace.has_more_tokens = taps[0].is_full or taps[-1].is_full
-        return trace
+    def recording(self) -> Recording:
+        """As it is so far."""
+        recording, hooks = self.tracer.recording, self._hooks
+        if not recording.is_final:
+            self.tracer.summary()
+            if hooks.taps and self._exchange.outcome is None:
+                self._note_stream(is_over=False)
+                recording.reply = (hooks.translated or hooks.taps[-1].assembly).whole()[0]
+                recording.received = hooks.taps[0].assembly.whole()[0]
+        return recording
 
     def watch(self, chain: Chain) -> Chain:
         return self._hooks.wrap(chain)
 
+    def received(self, data: bytes, is_whole: bool) -> None:
+        self._data = data
+        if data:
+            self._note_body("other" if is_whole else "start", data)
+
     def read(self, body: RequestBody) -> None:
-        tracer, summary, line = self.tracer, self.tracer.trace.summary, self.tracer.display.line
-        summary.model = body.model and line(body.model, 200)
-        if body.opaque is not None:
-            self._first.note = _NOT_JSON if self.has_other_body else ""
-            return
-        self.has_other_body, self._first.note = False, ""
-        tracer.state = self.sent = self.sent._replace(body=jsonio.dumps(self._exchange.body))
-        assert self._first.message is not None
-        self._first.message.body = shown = tracer.display.json(self._exchange.body, indent=2)
-        with contextlib.suppress(ValueError):
-            self.is_shown_whole = json.loads(shown) == self._exchange.body
-        asked = [text for text in request_texts(self._exchange) if text.role == "user"]
-        summary.prompt = line(asked[-1].value, 200) if asked else ""
+        tracer = self.tracer
+        tracer.recording.summary.model = body.model and body.model[:16_000]
+        if body.opaque is None:
+            tracer.state = tracer.request(self._data)
+            self._note_body("json", tracer.state.body)
+            tracer.note_version("client", self._exchange.endpoint, tracer.recording.request.body)
+        self._data = None
+
+    def _note_body(self, kind: BodyKind, data: bytes) -> None:
+        recording = self.tracer.recording
+        recording.body_kind, self._first.note = kind, _BODY_NOTES.get(kind, "")
+        line, sent = f"{recording.summary.method} {recording.path}", recording.request.headers
+        kept = self.tracer.attach(self._first, line, Snapshot(sent, data))
+        recording.request = Snapshot(sent, kept)
 
     def routed(self, model: str | None, route: Route | Reject) -> None:
         tracer = self.tracer
@@ -94,28 +95,30 @@ class TracingObserver(Observer):
         if isinstance(route, Reject):
             return tracer.fault(step, route)
         rule = f" (route {', '.join(route.models)})" if route.models else ""
-        asked = "a request without a model" if model is None else model[:200]
-        step.note = tracer.display.line(f"{asked} to backend {describe_destinations(route)}{rule}")
+        asked = "a request without a model" if model is None else _name(model)
+        step.note = f"{asked} to backend {describe_destinations(route)}{rule}"
         return None
 
     def translated(self) -> None:
         tracer, exchange = self.tracer, self._exchange
         step = tracer.add(CORE, "translates", f"from {exchange.client_endpoint}")
-        tracer.state = Snapshot.of_request(exchange)
-        body = Snapshot(Headers(), tracer.state.body)
-        step.message = tracer.message(f"{exchange.method} {exchange.path}", body)
+        tracer.state = tracer.request()
+        line = f"{exchange.method} {exchange.path}"
+        kept = tracer.attach(step, line, Snapshot(Headers(), tracer.state.body))
+        tracer.note_version(CORE, exchange.endpoint, kept)
 
     def attempting(self, replica: Replica) -> None:
-        tracer = self.tracer
-        if not self._attempts:
-            self._requested = tracer.state
-        self._attempts += 1
-        earlier = tracer.trace.sections[-1].steps
+        tracer, recording = self.tracer, self.tracer.recording
+        if not recording.summary.attempts:
+            self._requested = tracer.state, len(recording.versions)
+        recording.summary.attempts += 1
+        earlier = tracer.notes
         place = f" at {replica.url}" if replica.url else ""
-        tracer.begin(f"Attempt {self._attempts}: {replica.backend_name}{place}")
+        tracer.begin(f"Attempt {recording.summary.attempts}: {replica.backend_name}{place}")
         while earlier and earlier[-1].what == "on_pick":
-            tracer.trace.sections[-1].steps.insert(0, earlier.pop())
-        tracer.state = self._requested
+            tracer.notes.insert(0, earlier.pop())
+        tracer.state, count = self._requested
+        del recording.versions[count:]
 
     def send(
         self, replica: Replica, target: Target, query: str, sent: Headers, body: bytes | Upload
@@ -124,7 +127,7 @@ class TracingObserver(Observer):
         sending = replica.send(self._exchange.method, target, query, sent, body)
         return self._timed(self.tracer.add(replica.backend_name, "answers"), sending)
 
-    async def _timed(self, step: Step, sending: Awaitable[UpstreamResponse]) -> UpstreamResponse:
+    async def _timed(self, step: Note, sending: Awaitable[UpstreamResponse]) -> UpstreamResponse:
         began = time.perf_counter()
         try:
             answer = await sending
@@ -135,18 +138,21 @@ class TracingObserver(Observer):
         finally:
             step.seconds = time.perf_counter() - began
         step.note = f"status {answer.status}"
-        step.verdict = "failed" if answer.status >= 400 else None
+        if answer.status >= 400:
+            step.verdict = "failed"
+            _copy_error(answer, step)
         return answer
 
     def _note_request(
         self, replica: Replica, target: Target, query: str, sent: Headers, body: bytes | Upload
-    ) -> Step:
-        tracer, is_json = self.tracer, not self.has_other_body and bool(self.sent.body)
+    ) -> Note:
+        tracer, exchange = self.tracer, self._exchange
+        is_json = tracer.recording.body_kind == "json"
         data = body if is_json and isinstance(body, bytes) else b""
-        if target is not self._exchange._target and not self._exchange._client_target:
-            tracer.add(
-                CORE, "translates", f"{self._exchange.endpoint} to chat, and the answer back"
-            )
+        if data == tracer.state.body:
+            data = tracer.state.body  # One copy in memory.
+        if target is not exchange._target and not exchange._client_target:
+            tracer.add(CORE, "translates", f"{exchange.endpoint} to chat, and the answer back")
         elif is_json:
             tracer.credit_core("adds", tracer.state._replace(body=data))
         shown = sent.copy()
@@ -162,24 +168,43 @@ class TracingObserver(Observer):
         url = str(address.join(target.wire_path)) if replica.url else target.wire_path
         if query := "&".join(filter(None, [*(held if replica.address.query else ()), query])):
             url += f"?{query}"
-        step = tracer.add(replica.backend_name, "gets", _NOT_JSON if body and not is_json else "")
-        step.message = tracer.message(f"{self._exchange.method} {url}", Snapshot(shown, data))
+        note = "the client's body, which is not JSON" if body and not is_json else ""
+        step = tracer.add(replica.backend_name, "gets", note)
+        if kept := tracer.attach(step, f"{exchange.method} {url}", Snapshot(shown, data)):
+            tracer.note_version(CORE, target.endpoint, kept)
         return step
 
     def attempt_failed(self, replica: Replica, error: Reject) -> None:
-        steps = self.tracer.trace.sections[-1].steps
-        if not (steps and steps[-1].verdict):
-            self.tracer.fault(self.tracer.add(replica.backend_name, "fails"), error)
+        # A stream that fails before it has said anything has begun a part for its reply.
+        parts = reversed(self.tracer.recording.parts)
+        notes = next(part.notes for part in parts if part.title != "Reply")
+        if not (notes and notes[-1].verdict):
+            notes.append(note := Note(replica.backend_name, "fails"))
+            self.tracer.fault(note, error)
 
     def finished(self, response: web.StreamResponse | None) -> None:
         try:
             self._note_end(response)
         finally:
-            self._on_end(self)
+            if self._hooks.will_finish:
+                self._hooks.after_finish = self._end
+            else:
+                self._end()
+
+    def _end(self) -> None:
+        self.tracer.summary()
+        self.tracer.recording.is_final = True
+        self._on_end(self)
+
+    def _note_stream(self, is_over: bool) -> None:
+        recording, taps = self.tracer.recording, self._hooks.taps
+        for tap in taps:
+            tap.report(is_over)
+        recording.said_in, recording.said_out = taps[0].said, taps[-1].said
 
     def _note_end(self, response: web.StreamResponse | None) -> None:
-        tracer, exchange = self.tracer, self._exchange
-        if tracer.trace.sections[-1].title != "Reply":
+        tracer, exchange, hooks = self.tracer, self._exchange, self._hooks
+        if tracer.recording.parts[-1].title != "Reply":
             tracer.begin("Reply")
         has_hung_up = exchange.outcome == "cancelled"
         back = None
@@ -187,22 +212,49 @@ class TracingObserver(Observer):
             back = tracer.add(CORE, "translates", f"to {exchange.client_endpoint}")
         step = tracer.add("client", "hangs up" if has_hung_up else "gets")
         body = getattr(response, "body", None)
-        content = Snapshot(Headers() if response is None else for_client(response.headers), b"")
-        if isinstance(body, bytes):
-            content = content._replace(body=body)
-        elif self._hooks.taps:
-            whole, step.note = self._hooks.taps[-1].whole()
-            assembled = jsonio.dumps(whole) if whole else b""
-            if back is None:
-                content = content._replace(body=assembled)
-            else:
+        if hooks.taps:
+            self._note_stream(is_over=True)
+            tracer.recording.received = tracer.keep(hooks.taps[0].assembly.whole()[0])
+        if hooks.taps and not isinstance(body, bytes):
+            body, step.note = hooks.taps[-1].assembly.whole()
+            if back and hooks.translated:
                 back.note += f", event by event: {step.note}"
-                back.message = tracer.message("", Snapshot(Headers(), assembled))
-                step.note = f"that stream, as the events of {exchange.client_endpoint}"
+                tracer.attach(back, "", Snapshot(Headers(), body))
+                body, step.note = hooks.translated.whole()
         if exchange.outcome in ("rejected", "failed"):
             step.verdict = "refused" if exchange.outcome == "rejected" else "failed"
             if step.note:
                 step.note += ", which ends in an error"
-        if response is not None or content.body:
+        if response is not None or body:
             status = "" if response is None else f"{response.status} {response.reason}"
-            step.message = tracer.message(status, content)
+            sent = Headers() if response is None else for_client(response.headers)
+            content = Snapshot(sent, body if isinstance(body, bytes) else b"")
+            tracer.recording.reply = tracer.attach(step, status, content)
+
+
+def _name(model: str) -> str:
+    """It is not masked yet, so cutting it could leave half a secret."""
+    return model if len(model) <= 200 else "a model with a very long name"
+
+
+def _copy_error(answer: UpstreamResponse, note: Note) -> None:
+    """Keep what is read of an error's body, which the client never gets if a retry succeeds."""
+    read, unread = answer.read, answer.unread
+
+    async def copying() -> bytes:
+        data = await read()
+        if len(note.error) + len(data) <= _MOST_OF_ERROR:
+            note.error += data
+        return data
+
+    def uncopying(data: bytes) -> None:
+        note.error = note.error.removesuffix(data)
+        unread(data)
+
+    def let_go() -> None:
+        # These refer back to the answer, which should not have to wait for the collector.
+        for name in ("read", "unread", "on_close"):
+            del vars(answer)[name]
+
+    vars(answer).update(read=copying, unread=uncopying)
+    answer.on_close += (let_go,)

@@ -1,20 +1,19 @@
 """Taps before, between and after the `on_stream` hooks, and what each hook did between two."""
 
-import array
 import collections
 import contextlib
-import itertools
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, NamedTuple
 
-from tokenweir.apis.chat import without_identity
-from tokenweir.apis.deltas import Piece
+from tokenweir.apis.content import is_blank
+from tokenweir.apis.deltas import SEQUENCE_NUMBER, Piece
 from tokenweir.apis.shapes import Assembler, read_event
-from tokenweir.debug.tracing.diff import add_changes, compare_values
-from tokenweir.debug.tracing.trace import Change, Step, Token
+from tokenweir.debug.tracing.recording import Note, Said, Sample, StreamEdits
+from tokenweir.debug.tracing.render import event_content, texts_of
 from tokenweir.debug.tracing.tracer import Tracer
 from tokenweir.net.event import Event
+from tokenweir.util import jsonio
 
 MOST_TOKENS = 16_384
 _MOST_CHARACTERS = 256 * 1024
@@ -22,6 +21,31 @@ _MOST_CHARACTERS = 256 * 1024
 _MOST_HELD = 4096
 _MOST_ASSEMBLED = 8 * 2**20
 _SAMPLES = 3
+# The memory that a piece takes apart from its text: a tuple, a string and a time.
+_A_PIECE = 150
+
+
+class Assembly:
+    """The reply that a stream's events add up to."""
+
+    def __init__(self) -> None:
+        self._assembler = Assembler()
+        self._count = self._bytes = 0
+
+    def add(self, event: Event) -> None:
+        self._count += 1
+        self._bytes += len(event._bytes or b"")
+        if self._bytes <= _MOST_ASSEMBLED:
+            self._assembler.add(event)
+
+    def whole(self) -> tuple[bytes, str]:
+        """The reply so far, and a note on where it comes from."""
+        counted = f"{self._count:,} events" if self._bytes <= _MOST_ASSEMBLED else "its first 8 MiB"
+        try:
+            reply = self._assembler.json
+        except Exception:
+            return b"", "a stream whose events make no reply"
+        return jsonio.dumps(reply) if reply else b"", f"a stream, put together here from {counted}"
 
 
 class _Seen(NamedTuple):
@@ -36,20 +60,20 @@ class _Seen(NamedTuple):
 class Tap:
     """Notes the events that leave one step, and compares them with those that entered it."""
 
-    def __init__(self, tracer: Tracer, step: Step, before: "Tap | None") -> None:
-        self.step = step
-        self.is_full = False
+    def __init__(self, tracer: Tracer, note: Note, before: "Tap | None") -> None:
+        self.note = note
+        self.said = Said([], [])
+        #: Filled only at the first tap and at the last.
+        self.assembly = Assembly()
         self._tracer = tracer
         self._before = before
         #: What has passed here and not yet the next tap. None while there is no next tap.
         self._held: dict[int, _Seen] | None = None
-        self._said: list[tuple[str, str]] = []
-        self._times = array.array("d")
-        self._assembler = Assembler()
-        self._characters = self._bytes = self._count = 0
+        self._characters = self._count = 0
         self._counts: collections.Counter[str] = collections.Counter()
-        self._on_connecting = step.changes
-        self._samples: list[Change] = []
+        self._samples: list[Sample] = []
+        #: Whether any event differs in nothing but how much of the text it carries.
+        self._has_moved_text = False
         self._waited = self._worked = 0.0
         self._error: Exception | None = None
         self._has_ended = False
@@ -70,7 +94,7 @@ class Tap:
                 if self._before is None and isinstance(error, ConnectionError):
                     raise
                 if self._before is None or error is not self._before._error:
-                    self._tracer.fault(self.step, error)
+                    self._tracer.fault(self.note, error)
                 raise
             finally:
                 self._waited += (arrived := time.perf_counter()) - asked
@@ -92,87 +116,65 @@ class Tap:
             said = [(_part(piece), piece.text.value) for piece in pieces]
             if self._before is not None:
                 self._note("edited" if entered else "added", entered, frame)
-            if event.is_error:
-                error = json.get("error") or json or frame.decode(errors="replace")
-                self.step.verdict, self.step.note = "failed", self._tracer.display.json(error)
-        self._bytes += len(frame)
+            if event.is_error and not self.note.error:
+                error = event._current_bytes() if json else None
+                self.note.verdict, self.note.error = "failed", self._tracer.keep(error or frame)
         if self._held is not None:
             self._held[id(event)] = _Seen(event, self._count, frame, said)
-        elif self._bytes <= _MOST_ASSEMBLED:
-            self._assembler.add(event)
         if held and len(held) > _MOST_HELD:
             self._note("dropped", held.pop(next(iter(held))), None)
         for piece in said:
-            self._characters += len(piece[1])
-            self.is_full = len(self._said) >= MOST_TOKENS or self._characters > _MOST_CHARACTERS
-            if not self.is_full:
-                self._said.append(piece)
-                self._times.append(self._tracer.exchange.stats.duration)
+            self._add(piece)
+        if self._held is None or self._before is None:
+            self.assembly.add(event)
+
+    def _add(self, piece: tuple[str, str]) -> None:
+        self._characters += len(piece[1])
+        if len(self.said.pieces) < MOST_TOKENS and self._characters <= _MOST_CHARACTERS:
+            self.said.pieces.append(piece)
+            self.said.times.append(self._tracer.exchange.stats.duration)
+            self._tracer.recording.size += _A_PIECE + len(piece[1])
+        elif not self.said.is_full:
+            self.said = self.said._replace(is_full=True)
 
     def _note(self, kind: str, entered: _Seen | None, frame: bytes | None) -> None:
+        before = entered.frame if entered else None
+        if kind != "held back" and _differ_in_text_alone(before, frame):
+            self._has_moved_text = True
+            return
         self._counts[kind] += 1
         if self._counts[kind] > _SAMPLES:
-            return
-        display, label = self._tracer.display, f"event {entered.number if entered else self._count}"
-        if entered and frame:
-            changes = compare_values(_content(entered.frame), _content(frame), display, label)
-            self._samples += itertools.islice(changes, display.limits.changes)
+            self.note.has_more_changes = True
         else:
-            content = _content(entered.frame if entered else frame or b"")
-            shown = display.json(without_identity(content))
-            self._samples.append(Change(label, *((shown, None) if entered else (None, shown))))
+            sides = (each and self._tracer.keep(each) for each in (before, frame))
+            self._samples.append(Sample(entered.number if entered else self._count, *sides))
 
     def report(self, is_over: bool) -> None:
-        """Bring the step up to date. What is still held at the end was dropped."""
-        step, before = self.step, self._before
+        """Bring the note up to date. What is still held at the end was dropped."""
+        note, before = self.note, self._before
         if is_over:
             self._error = None  # Its traceback leads back here.
         if before is None:
-            step.note = step.note if step.verdict else f"{self._count:,} events"
+            if not note.verdict or note.error:
+                note.note = "" if note.error else f"{self._count:,} events"
             return
-        step.seconds = max(self._waited - before._waited - before._worked, 0)
+        note.seconds = max(self._waited - before._waited - before._worked, 0)
         if is_over and before._held:
             for entered in before._held.values():
                 self._note("dropped" if self._has_ended else "held back", entered, None)
             before._held.clear()
-        step.changes, display = self._on_connecting.copy(), self._tracer.display
-        texts = before.texts(), self.texts()
-        if is_over and not (self.is_full or before.is_full):
-            add_changes(step, compare_values(*texts, display), display)
-        # A single event may hold a part of a secret, which would not be recognised.
-        if all(display.masker.text(text) == text for side in texts for text in side.values()):
-            add_changes(step, self._samples, display)
-        step.has_more_changes |= any(count > _SAMPLES for count in self._counts.values())
-        if not step.verdict and self._counts:
-            counts = ", ".join(f"{count:,} {kind}" for kind, count in self._counts.items())
-            step.note = f"{before._count:,} events in, {self._count:,} out: {counts}"
+        note.stream = StreamEdits(before.said, self.said, self._samples, is_over)
+        done = [f"{count:,} {kind}" for kind, count in self._counts.items()]
+        if self._has_moved_text:
+            done.insert(0, self._fate_of_text(before.said, is_over))
+        if not note.verdict and done:
+            note.note = f"{before._count:,} events in, {self._count:,} out: {', '.join(done)}"
 
-    def whole(self) -> tuple[Any, str]:
-        """At the last tap: the reply that the events add up to, and a note that says so."""
-        counted = f"{self._count:,} events" if self._bytes <= _MOST_ASSEMBLED else "its first 8 MiB"
-        try:
-            return self._assembler.json, f"a stream, put together here from {counted}"
-        except Exception:
-            return None, "a stream whose events make no reply"
-
-    def texts(self) -> dict[str, str]:
-        return {part: "".join(pieces) for part, pieces in self._by_part().items()}
-
-    def tokens(self) -> list[Token]:
-        mask = self._tracer.display.masker.pieces
-        masked: dict[str, Iterator[str]] = {
-            part: iter(mask(pieces)) for part, pieces in self._by_part().items()
-        }
-        return [
-            Token(round(seconds, 4), part, next(masked[part]))
-            for seconds, (part, _) in zip(self._times, self._said, strict=True)
-        ]
-
-    def _by_part(self) -> dict[str, list[str]]:
-        parts = collections.defaultdict(list)
-        for part, text in self._said:
-            parts[part].append(text)
-        return parts
+    def _fate_of_text(self, entered: Said, is_over: bool) -> str:
+        if not is_over or entered.is_full or self.said.is_full:
+            return "text moved between chunks, or edited"
+        is_same = texts_of(entered) == texts_of(self.said)
+        return "the same text in other chunks" if is_same else "text edited"
 
 
 def _part(piece: Piece) -> str:
@@ -180,11 +182,28 @@ def _part(piece: Piece) -> str:
     return f"{piece.text.kind}_{number}" if number and type(number) is int else piece.text.kind
 
 
-def _content(frame: bytes) -> Any:
-    event = Event._from_frame(frame)
-    data = event.json or event.data
-    # An event's name says nothing more where its data repeats it.
-    name = None if event.event == event.json.get("type") else event.event
-    fields = {"comments": event.comments, "event": name, "id": event.id, "data": data}
-    fields = {name: value for name, value in fields.items() if value}
-    return data if fields.keys() == {"data"} else fields
+def _differ_in_text_alone(before: bytes | None, after: bytes | None) -> bool:
+    """A plugin that holds text back changes most events, and the whole text says whether it did
+    more than that."""
+    sides = [event_content(frame) for frame in (before, after) if frame]
+    if not all(isinstance(side, dict) for side in sides):
+        return False
+    pieces = [read_event(side).pieces for side in sides]
+    texts = [[piece.text.value for piece in side] for side in pieces]
+    for piece in (piece for side in pieces for piece in side):
+        piece.text.value = ""
+    if len(sides) == 2:
+        return texts[0] != texts[1] and _without_blanks(sides[0]) == _without_blanks(sides[1])
+    return bool(texts[0]) and ("choices" not in sides[0] or is_blank(_without_blanks(sides[0])))
+
+
+def _without_blanks(value: Any, name: str = "") -> Any:
+    """Also without the numbers of events and of calls, which follow from the cutting."""
+    if isinstance(value, list):
+        items = [_without_blanks(item, name) for item in value]
+        return items if name == "choices" else [item for item in items if item != {}]
+    if not isinstance(value, dict):
+        return value
+    left_out = (SEQUENCE_NUMBER, "index") if name == "tool_calls" else (SEQUENCE_NUMBER,)
+    members = {key: _without_blanks(value[key], key) for key in value if key not in left_out}
+    return {key: member for key, member in members.items() if member not in ("", None, {}, [])}

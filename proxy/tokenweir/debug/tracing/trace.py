@@ -1,4 +1,4 @@
-"""The record of one exchange. All its text is masked and of bounded length, ready to be shown."""
+"""An exchange as it is shown. All its text is masked and of bounded length."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -66,12 +66,16 @@ class Summary:
     prompt: str = ""
     key: str | None = None
     backend: str | None = None
+    #: The URL of the backend's server.
+    replica: str | None = None
+    attempts: int = 0
     #: None while it runs.
     outcome: str | None = None
     status: int | None = None
     seconds: float = 0
     ttft: float | None = None
     input_tokens: int | None = None
+    cached_tokens: int | None = None
     output_tokens: int = 0
     estimated: bool = False
 

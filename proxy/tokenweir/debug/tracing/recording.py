@@ -1,0 +1,137 @@
+"""One exchange as it happened: bytes and headers that are neither masked nor compared.
+
+That is cheap to write, and can be sent to another process. It holds credentials, so it is only
+ever shown through `render`.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from tokenweir.apis.usage import as_object
+from tokenweir.debug.tracing.display import masked, parsed
+from tokenweir.debug.tracing.masking import Masker
+from tokenweir.debug.tracing.trace import Change, Summary, Verdict
+from tokenweir.net.headers import Headers
+
+#: What is known of a client's body. Of a `start` there is more, which was not recorded.
+BodyKind = Literal["none", "unread", "json", "other", "start"]
+
+
+class Snapshot(NamedTuple):
+    """With the body encoded, which is the quickest way both to copy it and to compare it."""
+
+    headers: Headers
+    body: bytes
+    status: int | None = None
+
+
+class Said(NamedTuple):
+    """The pieces of a stream's text at one place in the chain."""
+
+    #: The part and the text of each, and when it passed.
+    pieces: list[tuple[str, str]]
+    times: list[float]
+    is_full: bool = False
+
+
+class Sample(NamedTuple):
+    """An event before and after a plugin. None is where there was no such event."""
+
+    number: int
+    before: bytes | None
+    after: bytes | None
+
+
+class StreamEdits(NamedTuple):
+    before: Said
+    after: Said
+    samples: list[Sample]
+    is_over: bool
+
+
+@dataclass(slots=True)
+class Note:
+    """What becomes a `Step`."""
+
+    who: str
+    what: str
+    note: str = ""
+    verdict: Verdict | None = None
+    seconds: float | None = None
+    #: The request or the reply before and after this step, if they may differ.
+    edit: tuple[Snapshot, Snapshot] | None = None
+    #: The same for `exchange.response_headers`.
+    reply_headers: tuple[Headers, Headers] | None = None
+    stream: StreamEdits | None = None
+    #: Worked out at once, for bodies that are too large to keep.
+    changes: list[Change] = field(default_factory=list)
+    has_more_changes: bool = False
+    #: Whether there is no step to show unless something has changed.
+    is_optional: bool = False
+    #: A request's or a reply's first line, and the rest of it.
+    message: tuple[str, Snapshot] | None = None
+    #: The body or the event with which a server reported an error.
+    error: bytes = b""
+
+
+class Part(NamedTuple):
+    """What becomes a `Section`."""
+
+    title: str
+    notes: list[Note]
+
+
+class Version(NamedTuple):
+    """The request's body as someone left it."""
+
+    who: str
+    endpoint: str
+    body: bytes
+
+
+@dataclass(slots=True)
+class Recording:
+    summary: Summary
+    masker: Masker
+    #: With its query.
+    path: str
+    #: As it came.
+    request: Snapshot
+    body_kind: BodyKind
+    parts: list[Part] = field(default_factory=list)
+    #: From the client's own to the one that the last backend got.
+    versions: list[Version] = field(default_factory=list)
+    #: The reply as it entered the chain and as the client got it. A stream is put together.
+    received: bytes = b""
+    reply: bytes = b""
+    said_in: Said | None = None
+    said_out: Said | None = None
+    #: Whether a body was too large to keep whole.
+    is_shortened: bool = False
+    #: Whether nothing more will be added. `on_finish` runs after the outcome is known.
+    is_final: bool = False
+    #: About how many bytes it holds.
+    size: int = 0
+
+    @property
+    def notes(self) -> list[Note]:
+        return [note for part in self.parts for note in part.notes]
+
+    @property
+    def json(self) -> dict[str, Any]:
+        """The client's body, or {} if that is not a JSON object."""
+        return as_object(parsed(self.request.body)) if self.body_kind == "json" else {}
+
+    def learnt_masker(self) -> Masker:
+        """One that also knows the credentials that this exchange carries."""
+        masker = self.masker.copy()
+        masker.url(self.path)
+        masker.learn(self.request.headers)
+        for note in self.notes:
+            for state in note.edit or ():
+                masker.learn(state.headers)
+            if note.message:
+                masker.learn(note.message[1].headers)
+        # Masking a credential's field is what teaches its value.
+        masked(self.json, masker)
+        return masker

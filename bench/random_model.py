@@ -101,6 +101,22 @@ def write_random_model(shape_name, path, template=None):
     return finish(writer, path)
 
 
+def write_random_adapter(model, path, seed=0, rank=8, gain=1.0):
+    """A LoRA adapter for the attention of the GGUF at `model`."""
+    base, random = gguf.GGUFReader(model), np.random.default_rng(seed)
+    writer = gguf.GGUFWriter(path, base.fields["general.architecture"].contents())
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, rank)
+    for tensor in base.tensors:
+        if tensor.name.endswith(("attn_q.weight", "attn_v.weight")):
+            inputs, outputs = map(int, tensor.shape)
+            for part, shape in (("a", (rank, inputs)), ("b", (outputs, rank))):
+                data = random.normal(0, (gain / shape[1]) ** 0.5, shape).astype(np.float32)
+                writer.add_tensor(f"{tensor.name}.lora_{part}", data)
+    return finish(writer, path)
+
+
 def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

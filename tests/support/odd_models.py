@@ -9,6 +9,8 @@ from random_model import add_vocabulary, finish
 
 WIDTH, HEADS, HEAD, HIDDEN, VOCABULARY, WINDOW, STATE = 64, 2, 32, 128, 512, 16, 16
 ARCHITECTURES = {"attention": "llama", "sliding": "gemma3", "hybrid": "lfm2", "recurrent": "mamba"}
+# Attention whose positions have rows and columns too, for images.
+GRID = "grid"
 ATTENTION = {f"attn_{each}.weight": (WIDTH, WIDTH) for each in ("q", "k", "v", "output")}
 HEAD_NORMS = {"attn_q_norm.weight": (HEAD,), "attn_k_norm.weight": (HEAD,)}
 POST_NORMS = {"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
@@ -40,11 +42,12 @@ LAYERS = {
     "sliding": [ATTENTION | HEAD_NORMS | POST_NORMS | FEED_FORWARD] * 6,
     "hybrid": [CONVOLUTION | FEED_FORWARD, ATTENTION | HEAD_NORMS | FEED_FORWARD] * 2,
     "recurrent": [STATE_SPACE] * 2,
+    GRID: [ATTENTION | {f"attn_{each}.bias": (WIDTH,) for each in "qkv"} | FEED_FORWARD] * 2,
 }
 
 
 def write_odd_model(kind, path):
-    writer = gguf.GGUFWriter(path, ARCHITECTURES[kind])
+    writer = gguf.GGUFWriter(path, "qwen2vl" if kind == GRID else ARCHITECTURES[kind])
     writer.add_context_length(4096)
     writer.add_block_count(len(LAYERS[kind]))
     writer.add_embedding_length(WIDTH)
@@ -53,6 +56,8 @@ def write_odd_model(kind, path):
     writer.add_head_count(0 if kind == "recurrent" else HEADS)
     if kind == "sliding":
         writer.add_sliding_window(WINDOW)
+    elif kind == GRID:
+        writer.add_rope_dimension_sections([4, 6, 6, 0])
     elif kind == "hybrid":
         writer.add_head_count_kv([0, HEADS] * 2)
         writer.add_shortconv_l_cache(3)

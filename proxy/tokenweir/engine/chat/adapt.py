@@ -87,6 +87,12 @@ def alternating(messages: list[Message]) -> Iterator[Message]:
         yield from [_joined(run)] if is_user else run
 
 
+def with_text_as_part(message: Message) -> Message:
+    if not isinstance(text := message["content"], str):
+        return message
+    return {**message, "content": [{"type": "text", "text": text}]}
+
+
 def _as_thinking(message: Message) -> Message:
     if "tool_calls" in message and message["content"]:
         # gpt-oss's template refuses a call with both, and shows either as reasoning.

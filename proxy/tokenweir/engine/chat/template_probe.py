@@ -38,8 +38,14 @@ class Traits:
         self._defaults: Message = {}  # What the template demands of an assistant's message.
         # Templates get None when there are no tools, but those made for tools alone need a list.
         self._no_tools: list[dict[str, Any]] | None = None
+        self._needs_parts = False
         if not self._probe([_USER]):
             self._no_tools = []
+        # Some vision models' templates take content only as a list of parts, and drop plain text.
+        if _QUESTION not in self._probe([_USER]):
+            self._needs_parts, self._no_tools = True, None
+            if _QUESTION not in self._probe([_USER]):
+                self._needs_parts, self._no_tools = False, []
         if not self._probe([_USER, _ASSISTANT, _USER_AGAIN]):
             self._defaults = {"reasoning_content": ""}
         self._has_system = _RULE in self._probe([_SYSTEM, _USER])
@@ -84,6 +90,8 @@ class Traits:
         variables: dict[str, Any],
     ) -> str:
         messages = [self._defaults | m if m["role"] == "assistant" else m for m in messages]
+        if self._needs_parts:
+            messages = list(map(adapt.with_text_as_part, messages))
         shown = tools or self._no_tools
         return self._template.render(messages, shown, add_generation_prompt, variables)
 

@@ -30,13 +30,13 @@ _UNBOUNDED = ctypes.c_char * 2**46
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _keep_errors(level: int, text: bytes, _: object) -> None:
+def keep_errors(level: int, text: bytes, _: object) -> None:
     if level == _LOG_LEVEL_ERROR:
         _recent_errors.append(text.decode(errors="replace").strip())
 
 
 def start() -> None:
-    llama_cpp.llama_log_set(_keep_errors, ctypes.c_void_p())
+    llama_cpp.llama_log_set(keep_errors, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
 
 

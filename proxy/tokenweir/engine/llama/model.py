@@ -15,6 +15,7 @@ from tokenweir.util.errors import StartupError
 class Model:
     def __init__(self, path: Path, options: EngineOptions) -> None:
         bindings.start()
+        self.path = path
         self.options = options
         self.gpus = _choose_gpus(options)
         self.threads = options.threads or hardware.cpu_cores()

@@ -17,6 +17,7 @@ from tokenweir.engine.weights.gguf_names import (
     choose_projector,
     is_projector,
     parts_of,
+    projector_beside,
 )
 from tokenweir.util.errors import StartupError, suggest
 
@@ -50,6 +51,21 @@ def gguf_for(model: str) -> Path:
         if opened.read(4) != b"GGUF":
             raise StartupError(f"{path} is not a GGUF file; for safetensors, name their folder")
     return path
+
+
+def projector_for(model: str, path: Path, mmproj: str) -> Path | None:
+    """`path` is the GGUF that `model` led to."""
+    if mmproj == "off":
+        return None
+    if mmproj != "auto":
+        source = hub_source(mmproj)
+        if source is None:
+            return Path(mmproj)
+        return _in_hub_cache(source) or _download(source.repo, [source.file or ""], source.revision)
+    # A download's folder has the files of one repository alone.
+    choose = choose_projector if hub_source(model) else projector_beside
+    found = choose(path.name, [each.name for each in path.parent.glob("*.gguf")])
+    return path.with_name(found) if found else None
 
 
 def _converted(name: str, identity: str, folder: Callable[[], Path]) -> Path:

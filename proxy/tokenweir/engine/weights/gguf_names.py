@@ -64,6 +64,19 @@ def choose_projector(model: str, files: list[str]) -> str | None:
     return min(near, key=distance, default=None)
 
 
+def projector_beside(model: str, files: list[str]) -> str | None:
+    """In a folder that may hold any models. Another model's would load, and give nonsense.
+
+    So a projector must have the model's name, or have none and no other model beside it.
+    """
+    name = _bare_name(model)
+    models = [f for f in files if f.endswith(".gguf") and not is_projector(f)]
+    is_alone = all(_bare_name(f) == name or _COMPANION.search(f) for f in models)
+    names = {each: _bare_name(each).removesuffix("model") for each in files if is_projector(each)}
+    fitting = [each for each, own in names.items() if (own in name if own else is_alone)]
+    return choose_projector(model, fitting)
+
+
 def _quantized_as(wanted: str, models: list[str]) -> list[str]:
     # Unsloth puts UD- before some, and people leave it out.
     for name in (wanted.upper(), f"UD-{wanted.upper()}"):
@@ -79,4 +92,5 @@ def _quantization_of(file: str) -> str:
 
 
 def _bare_name(file: str) -> str:
-    return re.sub(r"mmproj|[\W_]", "", _QUANTIZATION.sub("", PurePosixPath(file).stem).lower())
+    stem = PurePosixPath(_SHARD.sub(".gguf", file)).stem
+    return re.sub(r"mmproj|[\W_]", "", _QUANTIZATION.sub("", stem).lower())

@@ -8,6 +8,7 @@ from tokenweir.backends.balancing import Balancer
 from tokenweir.backends.client.common import Exhausted
 from tokenweir.backends.client.dns import addresses_of
 from tokenweir.backends.client.http_client import HttpClient
+from tokenweir.backends.command_server import CommandServer
 from tokenweir.backends.dialects import models_in
 from tokenweir.backends.embedded import Engine
 from tokenweir.backends.mock import MockReplica
@@ -49,10 +50,12 @@ class Pool:
         elif isinstance(options, MockOptions):
             self.replicas = [MockReplica(name, options, config)]
         else:
-            self.replicas = [self._upstream(options, address) for address in options.addresses]
             # Azure lists nothing under a deployment's URL.
             deployments = filter(None, (address.deployment for address in options.addresses))
             self.declared_models = list(dict.fromkeys([*options.models, *deployments]))
+            if options.server and not self.declared_models:
+                self.declared_models = [name]
+            self.replicas = [self._upstream(options, address) for address in options.addresses]
             self.retries = options.retries
             self._balancer = Balancer(options.balance)
         self.holds_key = any(replica.holds_key for replica in self.replicas)
@@ -60,7 +63,10 @@ class Pool:
     def _upstream(self, options: UpstreamOptions, address: Address, at: str = "") -> Replica:
         proxy = options.proxies[address.url]
         connection = HttpClient(self.name, self._config, tls=options.tls, proxy=proxy, pinned=at)
-        replica = Replica(self.name, address, connection, options.api_key, options.dialect, at)
+        server = self.name, address, connection, options.api_key, options.dialect, at
+        replica = (
+            CommandServer(self.declared_models, *server) if options.server else Replica(*server)
+        )
         replica.health_path, replica.headers = options.health_path, options.headers
         replica.holds_key |= bool(options.headers)
         if options.apis is not None:
@@ -74,6 +80,10 @@ class Pool:
             self.replicas = [Engine(self.name, options, self._config, hub, kept)]
         elif isinstance(options, MockOptions):
             return
+        elif options.server and isinstance(server := self.replicas[0], CommandServer):
+            # It needs no checks from here, since its keeper makes them while it runs.
+            kept = await hub.keep_engine(self.name, options.server, self._config.max_loaded_models)
+            server.attach(hub, kept, self._config.timeouts.first_byte, options.preload)
         elif options.resolve:
             await self._resolve(options)
             self._following = asyncio.create_task(self._follow_names(options))

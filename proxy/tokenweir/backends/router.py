@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from tokenweir.backends.client.common import Exhausted
 from tokenweir.backends.embedded import Engine
+from tokenweir.backends.on_demand import OnDemand
 from tokenweir.backends.pool import Pool
 from tokenweir.backends.replica import Replica
 from tokenweir.config.model import Config, Destination, Route
@@ -155,7 +156,7 @@ class Router:
 
     async def preload(self) -> None:
         for replica in self.replicas:
-            if isinstance(replica, Engine):
+            if isinstance(replica, OnDemand):
                 await replica.preload()
 
     async def devices(self) -> dict[str, str | None]:

@@ -5,7 +5,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from tokenweir.util.units import Limit
+from tokenweir.util.units import Limit, Seconds
+
+IdleTime = Annotated[Seconds, Meta(gt=0, description="leave it out for never")]
 
 
 @dataclass(kw_only=True)

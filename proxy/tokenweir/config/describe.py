@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 
+from tokenweir.config.command import is_installed
 from tokenweir.config.mock import MockOptions
 from tokenweir.config.model import Config, Route, UpstreamOptions
 from tokenweir.config.plugins import DEFAULTS, hooks_of, installed, plugin_in
@@ -18,6 +19,11 @@ def describe_config(config: Config, devices: dict[str, str | None] | None = None
         if isinstance(options, UpstreamOptions):
             what = ", ".join(address.url for address in options.addresses)
             what += f" (dialect {options.dialect}{', key held' if options.api_key else ''})"
+            if server := options.server:
+                what += (
+                    f", runs {server.program} {'at start-up' if server.preload else 'on first use'}"
+                )
+                what += "" if is_installed(server) else ", but there is no such program here"
         elif isinstance(options, MockOptions):
             what = "mock"
         else:

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from tokenweir.config.backend import Queueing
+from tokenweir.config.backend import IdleTime, Queueing
 from tokenweir.config.model_source import hub_source
-from tokenweir.util.units import Count, Mebibytes, Seconds, Tokens
+from tokenweir.util.units import Count, Mebibytes, Tokens
 
 #: What the engine answers, by the path that is POSTed to.
 ENDPOINTS = {
@@ -51,7 +51,7 @@ class EngineOptions(Queueing):
     #: Load at start-up, not on first use. The default for a sole model.
     preload: bool | None = None
     #: Seconds without a request, after which the model is unloaded.
-    idle_unload: Annotated[Seconds, Meta(gt=0, description="leave it out for never")] | None = None
+    idle_unload: IdleTime | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tokenweir.config.command import NEED_COMMAND
 from tokenweir.config.engine import EngineOptions, check_can_run
 from tokenweir.config.keys import Keys
 from tokenweir.config.mock import MockOptions
@@ -177,7 +178,12 @@ def _settle_preloading(root: Node, backends: dict[str, BackendOptions], most: in
     engines = [options for options in backends.values() if isinstance(options, EngineOptions)]
     if len(engines) == 1 and engines[0].preload is None:
         engines[0].preload = True
-    if most and (preloaded := sum(bool(options.preload) for options in engines)) > most:
+    servers = [each.server for each in backends.values() if isinstance(each, UpstreamOptions)]
+    addresses = [server.address for server in servers if server and server.preload]
+    if shared := next((each for each in addresses if addresses.count(each) > 1), None):
+        problem = f"those at {shared} take turns, so only one of them can have preload: true"
+        raise root.members()["backends"][0].error(problem)
+    if most and (preloaded := len(addresses) + sum(bool(each.preload) for each in engines)) > most:
         problem = f"is {most}, but {preloaded} models have preload: true"
         raise root.members()["max_loaded_models"][1].error(problem)
 
@@ -195,13 +201,15 @@ def _backend(node: Node) -> BackendOptions:
             other = next((kind for kind, names in kinds.items() if name in names), None)
             hint = f"it is for a backend with `{other}`" if other else suggest(name, known)
             raise key.error(f"unknown key; {hint}")
+    if "command" in members and "url" not in members:
+        raise node.error("url is missing; give the one that the command's server listens on")
     if ("url" in members) == ("model" in members):
         raise node.error(
             "give either url, for a server, or model, to run one here; "
             "a route's upstream_model names the model on a server"
         )
     if "url" in members:
-        return node.build(UpstreamOptions)
+        return _upstream(node)
     options = node.build(EngineOptions)
     try:
         if not hub_source(options.model):
@@ -211,6 +219,22 @@ def _backend(node: Node) -> BackendOptions:
         raise members["model"][1].error(str(error)) from None
     if options.chat_template and not os.path.isfile(options.chat_template):
         raise members["chat_template"][1].error("must be the path of a file with a Jinja template")
+    return options
+
+
+def _upstream(node: Node) -> UpstreamOptions:
+    options, members = node.build(UpstreamOptions), node.members()
+    if options.command is None:
+        if name := next((name for name in NEED_COMMAND if name in members), None):
+            raise members[name][0].error("needs `command`, for tokenweir to run the server")
+        return options
+    held = [options.api_key or "", *options.headers.values()]
+    try:
+        options.server = options.server_command(
+            node.folder, options.addresses[0], options.health_path, options.health_interval, held
+        )
+    except ValueError as error:
+        raise members["command"][0].error(str(error)) from None
     return options
 
 

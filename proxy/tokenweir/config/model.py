@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from tokenweir.apis.endpoints import Endpoint
 from tokenweir.config.backend import Queueing
+from tokenweir.config.command import CommandOptions
 from tokenweir.config.engine import EngineOptions
 from tokenweir.config.keys import Keys
 from tokenweir.config.mock import MockOptions
@@ -18,6 +19,7 @@ from tokenweir.net import proxy_env
 from tokenweir.net.headers import NOT_FOR_BACKENDS
 from tokenweir.net.url import Address
 from tokenweir.plugin_host.chain import Chain, Plugin
+from tokenweir.process.keeper import ServerCommand
 from tokenweir.util.errors import StartupError
 from tokenweir.util.units import Period, Seconds
 
@@ -95,7 +97,7 @@ class Timeouts:
 
 
 @dataclass
-class UpstreamOptions(Queueing):
+class UpstreamOptions(CommandOptions, Queueing):
     url: list[str] = field(repr=False)
     api_key: str | None = field(default=None, repr=False)
     #: Sent with every request, in place of the client's headers of the same names.
@@ -116,6 +118,10 @@ class UpstreamOptions(Queueing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        #: What `command` comes to, once the config's folder is known.
+        self.server: ServerCommand | None = None
+        if self.command is not None and (len(self.url) > 1 or self.resolve):
+            raise ValueError("command: runs one server, so it needs one url, and no `resolve`")
         if not re.fullmatch(r"/[!-~]*", self.health_path):
             raise ValueError("health_path: must be a path, such as /health")
         if not self.url:

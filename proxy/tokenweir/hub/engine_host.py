@@ -1,8 +1,8 @@
-"""The hub's embedded models, each kept for as long as a running config has it."""
+"""The hub's embedded models and commands, each kept for as long as a running config has it."""
 
 import asyncio
 
-from tokenweir.config.engine import EngineOptions
+from tokenweir.hub.engine_process import Runnable
 from tokenweir.hub.hosted_engine import EngineState, HostedEngine, identity_of
 from tokenweir.hub.lease import Lease
 from tokenweir.hub.model_swapping import ModelSwapper
@@ -16,8 +16,8 @@ class EngineHost:
         self._caps: dict[object, int | None] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
-    async def keep_engine(self, name: str, options: EngineOptions, most: int | None) -> Lease:
-        """The value is the engine's id and socket. It is closed when no config keeps it."""
+    async def keep_engine(self, name: str, options: Runnable, most: int | None) -> Lease:
+        """The value is the engine's id and address. It is closed when no config keeps it."""
         identity = f"{name} {identity_of(options)}"
         self._caps[mine := object()] = self._swapper.limit = most
         if identity not in self._engines:
@@ -33,7 +33,7 @@ class EngineHost:
                 self._closing.add(task := asyncio.create_task(self._engines.pop(identity).close()))
                 task.add_done_callback(self._closing.discard)
 
-        return Lease(release, (identity, engine.socket_path))
+        return Lease(release, (identity, engine.address))
 
     async def preload_engine(self, identity: str) -> None:
         await self._engines[identity].preload()

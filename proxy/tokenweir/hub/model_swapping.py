@@ -1,4 +1,4 @@
-"""Which embedded models are loaded, and whose turn it is when there is no room for all."""
+"""Which models are loaded, and whose turn it is when there is no room for all."""
 
 import asyncio
 import collections
@@ -7,6 +7,9 @@ from typing import Protocol
 
 
 class Loadable(Protocol):
+    #: Where it listens. Of those with the same address, one is loaded at a time.
+    address: str
+
     def load(self) -> None:
         """Start loading."""
 
@@ -73,7 +76,7 @@ class ModelSwapper:
                 continue
             if model in self._resident:
                 self._admit(model, turn)
-            elif self._find_room(making_way):
+            elif self._find_room(model, making_way):
                 self._resident.append(model)
                 model.load()
                 # All that wait for it, or each pair of requests would cost a swap.
@@ -84,7 +87,13 @@ class ModelSwapper:
                 shut_out.append(model)
         self._line = [(model, turn) for model, turn in line if not turn.done()]
 
-    def _find_room(self, making_way: list[Loadable]) -> bool:
+    def _find_room(self, wanted: Loadable, making_way: list[Loadable]) -> bool:
+        if rival := next((each for each in self._resident if each.address == wanted.address), None):
+            if self._users[rival] or rival in making_way:
+                making_way.append(rival)
+                return False
+            self._unload(rival)
+            return True
         if len(self._resident) < (self.limit or math.inf):
             return True
         staying = [model for model in self._resident if model not in making_way]

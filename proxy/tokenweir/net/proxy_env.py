@@ -15,7 +15,7 @@ def proxy_for(url: str) -> URL | None:
     proxies = urllib.request.getproxies_environment()
     proxy = proxies.get(target.scheme) or proxies.get("all")
     host = (target.host or "").rstrip(".")
-    if not proxy or _is_loopback(host) or _is_exempt(host, target.port, proxies.get("no", "")):
+    if not proxy or is_loopback(host) or _is_exempt(host, target.port, proxies.get("no", "")):
         return None
     parsed = URL(proxy if "://" in proxy else f"http://{proxy}")
     if parsed.scheme not in ("http", "https"):
@@ -38,7 +38,7 @@ def trusting(ca_file: Path) -> ssl.SSLContext:
 def is_private(host: str) -> bool:
     """Whether a listener on this host can be reached from this machine alone."""
     address = _address(host)
-    return _is_loopback(host) and not (address and address.is_unspecified)
+    return is_loopback(host) and not (address and address.is_unspecified)
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -49,7 +49,7 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     address = _address(host)
     if address is None:
         return f".{host}".endswith(".localhost")

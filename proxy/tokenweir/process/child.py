@@ -21,7 +21,7 @@ _BEAT_EVERY = 0.5
 _LOOK_EVERY = 1.0
 # In looks that found no beat.
 _FALTERING, _HUNG = 5, 12
-_PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG = 1
 
 
 class Pulse:
@@ -101,12 +101,15 @@ class Child:
         finally:
             killing.cancel()
             self._line.close()
-        ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return self._killed_because or ending
+        return self._killed_because or ending_in_words(status)
 
     async def _kill_if_hung(self) -> None:
         await self.pulse.stopped()
         self.kill("stopped answering, and was killed")
+
+
+def ending_in_words(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
 def tie_to_parent(
@@ -133,6 +136,6 @@ def tie_to_parent(
         signal.signal(number, lambda *_: None)
     if sys.platform == "linux":
         # A frozen process cannot see its stdin close. One that has to clean up is woken for that.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT if clean_up else signal.SIGKILL)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT if clean_up else signal.SIGKILL)
     threading.Thread(target=wait, name="parent", daemon=True).start()
     threading.Thread(target=beat, name="pulse", daemon=True).start()

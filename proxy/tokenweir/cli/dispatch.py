@@ -6,13 +6,14 @@ import logging
 import os
 import sys
 
-from tokenweir.cli import check, explain, new_plugin, plugins, schema, serve
+from tokenweir.cli import check, explain, new_plugin, plugins, probe, schema, serve
 from tokenweir.util.errors import StartupError
 
 _COMMANDS = {
     "serve": serve,
     "check": check,
     "explain": explain,
+    "probe": probe,
     "plugins": plugins,
     "new-plugin": new_plugin,
     "schema": schema,

@@ -1,0 +1,1 @@
+"""`tokenweir probe`: try each backend with a few small requests, and report what it honours."""

@@ -49,7 +49,7 @@ class Engine(OnDemand):
     async def _answer_unloaded(self, method: str, path: str) -> UpstreamResponse:
         """What needs no model must neither load one nor keep one loaded."""
         if (method, path) == ("GET", "/v1/models"):
-            status, json = 200, {"object": "list", "data": [await self._listing()]}
+            status, json = 200, {"object": "list", "data": await self._listing()}
         else:
             served = ", ".join(each for each in ENDPOINTS if each.startswith("/v1/"))
             message = f"The embedded engine has no {method} {path[:200]}; it answers POST {served}."
@@ -58,7 +58,9 @@ class Engine(OnDemand):
         headers = Headers({"Content-Type": "application/json"})
         return BufferedResponse(status, headers, jsonio.dumps(json))
 
-    async def _listing(self) -> dict[str, object]:
+    async def _listing(self) -> list[dict[str, object]]:
         context = (await self.state()).context
-        named = {"id": self._options.model_id, "object": "model", "created": self._created}
-        return {**named, "owned_by": "tokenweir", **({"max_model_len": context} if context else {})}
+        base = self._options.model_id
+        entry = {"id": base, "object": "model", "created": self._created, "owned_by": "tokenweir"}
+        entry |= {"max_model_len": context} if context else {}
+        return [entry, *({**entry, "id": name, "parent": base} for name in self._options.adapters)]

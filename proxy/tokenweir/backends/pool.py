@@ -46,7 +46,7 @@ class Pool:
         #: No longer resolved to, and finishing what they have.
         self._leaving: list[Replica] = []
         if isinstance(options, EngineOptions):
-            self.declared_models = [options.model_id]
+            self.declared_models = [options.model_id, *options.adapters]
         elif isinstance(options, MockOptions):
             self.replicas = [MockReplica(name, options, config)]
         else:

@@ -33,8 +33,11 @@ class Router:
         self._listing: asyncio.Task[Exhausted | None] | None = None
         self._listed_at = 0.0
         self._holding_keys = {name for name, pool in self.pools.items() if pool.holds_key}
+        # A misspelt adapter's name must not get the model without the adapter.
+        has_adapters = any(getattr(each, "adapters", None) for each in config.backends.values())
+        self._takes_any_name = self._sole is not None and not has_adapters
         #: Whether the model that a request names has no bearing on where it goes.
-        self.is_trivial = self._sole is not None and not self.routes
+        self.is_trivial = self._takes_any_name and not self.routes
 
     @property
     def replicas(self) -> list[Replica]:
@@ -62,7 +65,7 @@ class Router:
                 return route
         if self.routes:
             return None
-        if self._sole or model is None:
+        if self._takes_any_name or model is None:
             return self._sole
         if model in self.pools:
             return self._direct[model]

@@ -4,13 +4,14 @@ import importlib.util
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
+import msgspec
 from msgspec import Meta
 
 from tokenweir.config.backend import IdleTime, Queueing
 from tokenweir.config.model_source import hub_source
-from tokenweir.util.units import Count, Mebibytes, Tokens
+from tokenweir.util.units import Count, Mebibytes, Size, Tokens
 
 #: What the engine answers, by the path that is POSTed to.
 ENDPOINTS = {
@@ -25,6 +26,18 @@ CLIENT_HEADER = "X-Tokenweir-Client"
 _Slots = Annotated[int, Meta(ge=1, le=120)]
 _Tokens = Annotated[Tokens, Meta(ge=16)]
 _NEEDED_MODULES = ("llama_cpp", "gguf", "huggingface_hub", "jinja2", "llguidance")
+
+
+@dataclass
+class AdapterOptions:
+    #: The adapter's GGUF.
+    model: str
+    #: How strongly it applies.
+    scale: Annotated[float, Meta(ge=-100, le=100)] = 1.0
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        return cls(text)
 
 
 @dataclass
@@ -48,6 +61,16 @@ class EngineOptions(Queueing):
     chat_template: Path | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     pooling: Literal["mean", "cls", "last"] | None = None
+    #: The GGUF of a vision model's projector. `auto` looks beside the model.
+    mmproj: Literal["auto", "off"] | str = "auto"
+    #: The most images in one request.
+    max_images: Count = 100
+    max_image_mib: Size = 20
+    max_image_pixels: Count = 50_000_000
+    #: Larger images are scaled down to this, on a model that takes images of any size.
+    max_image_tokens: _Tokens | None = None
+    #: LoRA adapters, by the model names that ask for them.
+    adapters: dict[str, AdapterOptions] = field(default_factory=dict)
     #: Load at start-up, not on first use. The default for a sole model.
     preload: bool | None = None
     #: Seconds without a request, after which the model is unloaded.
@@ -55,6 +78,10 @@ class EngineOptions(Queueing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        # The engine's process gets its options as JSON.
+        self.adapters = msgspec.convert(self.adapters, dict[str, AdapterOptions])
+        if self.adapters and self.model_id in self.adapters:
+            raise ValueError(f"adapters: {self.model_id} is the name of the model itself")
         if self.cache_tokens and self.cache_tokens < (self.context or 0):
             raise ValueError(f"cache_tokens: must be at least the context, {self.context}")
         if self.gpu_split and (min(self.gpu_split) < 0 or not any(self.gpu_split)):
@@ -69,6 +96,12 @@ class EngineOptions(Queueing):
         """The name that the model is listed under."""
         source = hub_source(self.model)
         return source.model_id if source else Path(self.model).name.removesuffix(".gguf")
+
+    @property
+    def files(self) -> list[str]:
+        """What the engine reads besides the model, for a reload to notice a change."""
+        adapters = (each.model for each in self.adapters.values())
+        return [str(each) for each in (self.chat_template, self.mmproj, *adapters) if each]
 
 
 def check_can_run(model: str) -> None:

@@ -219,7 +219,23 @@ def _backend(node: Node) -> BackendOptions:
         raise members["model"][1].error(str(error)) from None
     if options.chat_template and not os.path.isfile(options.chat_template):
         raise members["chat_template"][1].error("must be the path of a file with a Jinja template")
+    if options.mmproj not in ("auto", "off"):
+        options.mmproj = _gguf_file(members["mmproj"][1])
+    for name, (_, entry) in members["adapters"][1].members().items() if options.adapters else ():
+        given = entry.members()["model"][1] if entry.is_mapping else entry
+        options.adapters[name].model = _gguf_file(given)
     return options
+
+
+def _gguf_file(node: Node) -> str:
+    name: str = node.read(str)
+    try:
+        source = hub_source(name)
+    except ValueError as error:
+        raise node.error(str(error)) from None
+    if not (source.file if source else os.path.isfile(name := str(node.read(Path)))):
+        raise node.error(f"{name} must be a GGUF file, by its path or as hf:OWNER/REPO/FILE.gguf")
+    return name
 
 
 def _upstream(node: Node) -> UpstreamOptions:

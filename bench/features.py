@@ -24,6 +24,23 @@ REDACT = {"redact": {"patterns": [r"sk-\w{20,}", r"\b\d{3}-\d{2}-\d{4}\b", r"\w+
 SET_PARAMS = {"set_params": {"defaults": {"temperature": 0.2}}}
 
 
+ASK = """
+from tokenweir import Reply, hookimpl
+
+@hookimpl
+async def on_request(exchange):
+    for _ in range({times}):
+        if exchange.body.get("stream"):
+            async for _ in exchange.ask_stream(exchange.body):
+                pass
+        else:
+            await exchange.ask(exchange.body)
+    return Reply.text(exchange, "Done")
+"""
+# So many for each client's request, that what answering that one costs is small beside them.
+ASKS = 8
+
+
 def stream(name, word, path="/v1/chat/completions", **fields):
     return Case(name, chat(f"mock:{word}", stream=True, **fields), units=CHUNKS, path=path)
 
@@ -109,6 +126,31 @@ def compare_settings(contest, arguments):
             print_row(title, medians(measures, arguments.rounds).values())
 
 
+def compare_further(contest, arguments):
+    """A further request costs what a plugin adds by making one. Its plugin reads every chunk."""
+    if arguments.only not in "a further request":
+        return
+    with contextlib.ExitStack() as stack:
+        servers = {"client": stack.enter_context(contest.tokenweir())}
+        for times in (0, ASKS):
+            (plugin := contest.folder / f"ask_{times}.py").write_text(ASK.format(times=times))
+            servers[times] = stack.enter_context(
+                contest.tokenweir(plugins=[str(plugin), "defaults"])
+            )
+        rows = {"a client's request": [], "a further request": []}
+        for case in (SMALL, AGENT, BURST):
+            cost = {
+                name: statistics.median(
+                    cpu_for_a_unit(server, case, 0.5) for _ in range(arguments.rounds)
+                )
+                for name, server in servers.items()
+            }
+            rows["a client's request"].append(cost["client"])
+            rows["a further request"].append((cost[ASKS] - cost[0]) / ASKS)
+    for title, costs in rows.items():
+        print_row(title, [f"{each:.1f}" for each in costs])
+
+
 def time_commands(folder, rounds):
     (config := folder / "config.yaml").write_text("backends: {a: {mock: true}}")
     (request := folder / "request.json").write_text(json.dumps(AGENT.body))
@@ -136,6 +178,7 @@ def main():
     with Contest() as contest:
         compare_payloads(contest, arguments)
         compare_settings(contest, arguments)
+        compare_further(contest, arguments)
         if not arguments.only:
             time_commands(contest.folder, arguments.rounds)
 

@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from harness import CHAT, REQUEST
-from tokenweir.testing import CUT, Rig, assert_same_at_every_split, run
+from tokenweir import Reply
+from tokenweir.testing import CUT, Pause, Rig, assert_same_at_every_split, reply, run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -78,3 +81,69 @@ async def test_sticky_sessions(proxy, new_upstream):
     for _ in range(6):
         await client.post(CHAT, REQUEST, headers={"X-Session-Id": "s"})
     assert sorted(len(each.requests) for each in replicas) == [0, 0, 6]
+
+
+each_way = pytest.mark.parametrize(
+    "way",
+    [
+        {"endpoint": endpoint, "stream": stream}
+        for endpoint in ("chat", "responses", "messages", "completions")
+        for stream in (False, True)
+    ],
+    ids=str,
+)
+DOWN = Reply({"error": {"message": "Down."}}, 503)
+
+
+@each_way
+def test_guard(way):
+    with Rig([example("guard", model="small"), "defaults"]) as rig:
+        passed = rig.send("Hi", backend="Hello", asked={"small": "Safe."}, **way)
+        assert (passed.text, passed.asked[0].sent["messages"][1]["content"]) == ("Hello", "Hi")
+        for verdict, status in ((["unsafe", Pause(0.01)], 400), (DOWN, 503)):
+            refused = rig.send(backend="Hello", asked=[verdict], **way)
+            assert (refused.status, refused.sent is None) == (status, False)
+            assert b"Hello" not in refused.body
+
+
+@each_way
+def test_retry(way):
+    with Rig([example("retry", pattern=r"^\d+$", tries=2), "defaults"]) as rig:
+        result = rig.send(asked=["four", "4"], **way)
+        assert (result.text, result.asked[1].sent["messages"][1]["content"]) == ("4", "four")
+        assert rig.send(asked=["four", "IV"], **way).status == 502
+        assert rig.send(asked=[DOWN], **way).error["message"] == "Down."
+
+
+@each_way
+def test_cascade(way):
+    with Rig([example("cascade", cheap="small"), "defaults"]) as rig:
+        scripts = ("Cheap", "UNSURE", DOWN)
+        said = [rig.send(backend="Strong", asked={"small": each}, **way).text for each in scripts]
+        assert said == ["Cheap", "Strong", "Strong"]
+
+
+@each_way
+def test_best_of(way):
+    result = run(example("best_of", judge="judge"), asked=["a", DOWN, "c", "Not 2 but 3"], **way)
+    assert result.text == "c"
+    assert [each.sent["model"] for each in result.asked] == ["mock"] * 3 + ["judge"]
+
+
+@each_way
+def test_tool_loop(way):
+    calling = reply("Wait. ", tool_calls={"clock": {}})
+    with Rig([example("tool_loop"), "defaults"]) as rig:
+        result = rig.send(asked=[calling, "It is late."], **way)
+        assert (result.text, result.tool_calls, result.error) == ("Wait. It is late.", [], None)
+        assert len(result.pieces) > 3 or not way["stream"]
+        assert result.asked[1].sent["messages"][-1]["tool_call_id"] == "call_0"
+        assert "5 rounds" in rig.send(backend=calling, **way).error["message"]
+
+
+@each_way
+def test_own_backend(way):
+    with Rig([example("own_backend"), "defaults"]) as rig:
+        result = rig.send("a b c", model="backwards", **way)
+        assert (result.text, result.sent, result.error) == ("c b a", None, None)
+        assert rig.send("a b c", **way).text == "a b c"

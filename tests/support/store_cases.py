@@ -56,5 +56,5 @@ async def test_a_full_store_drops_old_values_but_no_counter_and_nothing_of_anoth
     await store.incr("short", ttl=0.3)
     with pytest.raises(Reject, match="no room"):
         await store.incr("third")
-    await asyncio.sleep(0.3)
+    await asyncio.sleep(0.32)
     assert [await store.incr("third"), await store.incr("budget")] == [1, 8]

@@ -3,9 +3,9 @@
 import math
 import os
 import time
-from collections.abc import Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Coroutine, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from multidict import CIMultiDict
 
@@ -14,7 +14,11 @@ from tokenweir.apis.base import Api
 from tokenweir.apis.endpoints import Endpoint, Target
 from tokenweir.core import caller
 from tokenweir.core.store import Store
+from tokenweir.net.event import Event
 from tokenweir.util import jsonio
+
+if TYPE_CHECKING:
+    from tokenweir.core.reply import Reply
 
 Outcome = Literal["ok", "answered", "rejected", "failed", "cancelled"]
 _random_ends: list[str] = []
@@ -74,6 +78,25 @@ class Backend:
     is_translated: bool = False
 
 
+class Asker(Protocol):
+    def ask(
+        self, body: Mapping[str, Any], endpoint: str, sent: Mapping[str, str]
+    ) -> Coroutine[Any, Any, "Reply"]: ...
+
+    def ask_stream(
+        self, body: Mapping[str, Any], endpoint: str, sent: Mapping[str, str]
+    ) -> AsyncGenerator[Event, None]: ...
+
+
+class Handler(Protocol):
+    @property
+    def asker(self) -> Asker: ...
+
+    @property
+    def further_tokens(self) -> tuple[int, int]:
+        """The input and output of the further requests that have ended."""
+
+
 @dataclass(slots=True, eq=False)
 class Exchange:
     # Read through properties, so that a plugin which assigns to one is told that it cannot.
@@ -106,6 +129,14 @@ class Exchange:
     _chose_max_tokens: bool = field(default=False, repr=False)
     #: What the client called, once the request has been translated for `_target`.
     _client_target: Target | None = field(default=None, repr=False)
+    _parent: "Exchange | None" = field(default=None, repr=False)
+    #: None once the request is over.
+    _handler: Handler | None = field(default=None, repr=False)
+
+    @property
+    def parent(self) -> "Exchange | None":
+        """The request that a plugin asked this one for. None for a client's own."""
+        return self._parent
 
     @property
     def method(self) -> str:
@@ -193,6 +224,32 @@ class Exchange:
     def _show_as(self, target: Target, body: dict[str, Any]) -> None:
         """From here on, the chain sees the request in another API."""
         self._client_target, self._target, self.body = self._target, target, body
+
+    def ask(
+        self,
+        body: Mapping[str, Any],
+        *,
+        endpoint: Endpoint = "chat",
+        headers: Mapping[str, str] | None = None,
+    ) -> Coroutine[Any, Any, "Reply"]:
+        """Await this for the whole reply to a further request. An error is a reply too."""
+        return self._asker.ask(body, endpoint, headers or {})
+
+    def ask_stream(
+        self,
+        body: Mapping[str, Any],
+        *,
+        endpoint: Endpoint = "chat",
+        headers: Mapping[str, str] | None = None,
+    ) -> AsyncGenerator[Event, None]:
+        """The events of a further request. An error, at any point, is raised as `Reject`."""
+        return self._asker.ask_stream(body, endpoint, headers or {})
+
+    @property
+    def _asker(self) -> Asker:
+        if self._handler is None:
+            raise RuntimeError("ask() works only until the request is over, so not in on_finish")
+        return self._handler.asker
 
     def reroute(self, model: str) -> None:
         """From `on_request`: send the request to wherever `model` is served. The chain stays."""

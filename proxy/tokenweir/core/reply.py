@@ -1,14 +1,17 @@
 """A whole reply, from a backend or from a plugin."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from typing import Any, Self
 
 from multidict import CIMultiDict
 
+from tokenweir.apis.texts import of_first_choice, reply_texts
+from tokenweir.core import caller
 from tokenweir.core.exchange import Exchange
+from tokenweir.net.event import Event
 from tokenweir.net.payload import Payload
 from tokenweir.util import jsonio
-from tokenweir.util.errors import reports_error
+from tokenweir.util.errors import error_in, reports_error
 
 
 class Reply(Payload):
@@ -49,6 +52,22 @@ class Reply(Payload):
         sent["Content-Type"] = content_type
         return cls._from_wire(bytes(memoryview(content)), status, sent)
 
+    @staticmethod
+    def stream(
+        events: AsyncIterable[Event | dict[str, Any] | str],
+        headers: Mapping[str, str] | None = None,
+    ) -> "Reply":
+        """A live answer, of events or of pieces of text. It is assembled for a client that asked
+        for a whole reply."""
+        return LiveReply(events, headers)
+
+    @property
+    def output_text(self) -> str:
+        """What the first choice says, in any API. Raises `Reject` if the reply is an error."""
+        if self.is_error:
+            raise error_in(self._peek(), self.status, self.headers)
+        return "".join(text.value for text in of_first_choice(reply_texts(self._peek()), "text"))
+
     @property
     def is_error(self) -> bool:
         """Whether this reply is anything but a success, by its status or by its JSON."""
@@ -64,6 +83,25 @@ class Reply(Payload):
         self.status = status
         self.headers = headers
         return self
+
+
+class LiveReply(Reply):
+    def __init__(self, events: AsyncIterable[Any], headers: Mapping[str, str] | None) -> None:
+        if not isinstance(events, AsyncIterable):
+            raise TypeError(f"Reply.stream takes an async iterator, not {type(events).__name__}")
+        self.status = 200
+        self.headers = CIMultiDict(headers or {})
+        self._events: AsyncIterable[Any] | None = events
+        self._caller = caller.current.get()
+
+    def _take_events(self) -> AsyncIterator[Any]:
+        events, self._events = self._events, None
+        if events is None:
+            raise RuntimeError("a Reply.stream answers one request; make a new one for each")
+        return aiter(events)
+
+    def _current_bytes(self) -> bytes:
+        raise TypeError("Reply.stream answers from on_request, on_forward or a route's handler")
 
 
 def check_status(status: object) -> None:

@@ -8,7 +8,7 @@ import collections
 import itertools
 import math
 import time
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tokenweir.core.store import Operation
 from tokenweir.hub.redis_pool import RedisPool, Unusable
@@ -132,8 +132,8 @@ class PluginStore:
         names = [f"tokenweir:store/{self._plugin}/{part}" for part in parts]
         values = (kind, name, data, ttl or "", _OVERHEAD, _BYTES_OF_VALUES, _MOST_COUNTERS)
         async with self._redis.use(f"store/{self._plugin}"):
-            found: bytes | None
-            found, left = await self._redis.client.eval(_SCRIPT, len(names), *names, *values)
+            reply = await self._redis.client.eval(_SCRIPT, len(names), *names, *values)
+        found, left = cast(tuple[bytes | None, bytes], reply)
         if left == b"full":
             raise self._full()
         if found and (name in self._counters or (kind == "incr" and self._has_room())):

@@ -19,12 +19,14 @@ from tokenweir.config.engine import ENDPOINTS
 from tokenweir.config.model import Destination, Route
 from tokenweir.core.exchange import Backend
 from tokenweir.core.reply import Reply
-from tokenweir.hub.lease import Lease
+from tokenweir.hub.lease import SharedLease
 from tokenweir.net.body_budget import UNCOUNTED
 from tokenweir.net.event import Event
 from tokenweir.net.headers import Headers
 from tokenweir.net.upload import Upload
-from tokenweir.pipeline.forwarder import Answer, Declined, Forwarder, wants_stream
+from tokenweir.pipeline.forwarder import Declined, Forwarder
+from tokenweir.pipeline.places import Places
+from tokenweir.pipeline.plugin_answers import Answer, wants_stream
 from tokenweir.pipeline.stored_responses import Home
 from tokenweir.telemetry.metrics import Metrics
 from tokenweir.util import jsonio
@@ -70,7 +72,8 @@ class Failover:
     #: Whether that is a good answer, and if it has not come yet, the wait for it.
     _is_good = False
     _waiting: asyncio.Timeout | None = None
-    _place: tuple[Pool, Lease] | None = None
+    _place: tuple[Pool, SharedLease] | None = None
+    places: Places | None = None
     #: The request before any `on_forward`. None if there is nowhere else to send it.
     _as_sent: tuple[bytes | Upload, Headers] | None = None
     _setbacks: tuple[_Setback, ...] = ()
@@ -141,6 +144,10 @@ class Failover:
     def can_move_on(self) -> bool:
         return self._is_repeatable() and self._next_stop() is not None
 
+    def has_renamed_to(self, model: object) -> bool:
+        is_sent = self.attempts > 0 and self._exchange.body.get("model") == model
+        return is_sent and any(stop.upstream_model == model for stop in self._stops)
+
     def interrupt(self, reason: StreamCut) -> None:
         if self._upstream is not None:
             self._upstream.interrupt(reason)
@@ -182,7 +189,8 @@ class Failover:
             return True
         began = time.monotonic()
         try:
-            self._place = pool, await self._router.take_place(pool, self.forwarder.client)
+            self.places = self.places or Places()
+            self._place = pool, await self.places.take(self._router, pool, self.forwarder.client)
         except Reject as busy:
             self._exchange.backend = self.forwarder.describe(pool.replicas[0])
             self._spend(stop, math.inf)
@@ -232,6 +240,8 @@ class Failover:
                 raise declined.refusal from None
             self._note(_DECLINED, declined.refusal)
         except Unreachable as failure:
+            if self.forwarder.is_answered:
+                raise
             if is_restarting := failure.code == "engine_restarting":
                 self._put_off += (stop,)
                 self._tried.remove((stop, replica))
@@ -325,6 +335,8 @@ class Failover:
 
     def _may_follow(self, failure: Failure) -> bool:
         """Note that the replica failed after it got the request. Whether another may get it."""
+        if self.forwarder.is_answered:  # What failed was a plugin's stream.
+            return False
         self._is_good = False
         if self._upstream is not None:
             self._upstream.close()
@@ -344,7 +356,7 @@ class Failover:
 
     def _is_repeatable(self) -> bool:
         is_in_memory = not isinstance(self.forwarder.body.opaque, Upload)
-        return is_in_memory and self._exchange.is_repeatable
+        return is_in_memory and not self.forwarder.is_answered and self._exchange.is_repeatable
 
     def _note(self, rank: int, outcome: UpstreamResponse | Reject) -> None:
         self._setbacks += (_Setback(rank, outcome, self._exchange.backend),)

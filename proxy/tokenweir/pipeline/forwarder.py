@@ -26,6 +26,7 @@ from tokenweir.net.upload import Upload
 from tokenweir.pipeline import cache_salt
 from tokenweir.pipeline.chat_requests import count_tokens, lacks_the_path, send_chat
 from tokenweir.pipeline.observer import Observer
+from tokenweir.pipeline.plugin_answers import EVENT_STREAM, Answer, as_if_sent, wants_stream
 from tokenweir.pipeline.request_body import LARGE, RequestBody, let_streams_run
 from tokenweir.pipeline.translation import (
     Keep,
@@ -39,9 +40,6 @@ from tokenweir.pipeline.translation_edits import TranslationEdits
 from tokenweir.plugin_host.chain import Chain, blame
 from tokenweir.util.errors import Failure, Reject, Unreachable
 
-#: A reply that has been read whole, or one to relay as it comes.
-Answer = Reply | UpstreamResponse
-_EVENT_STREAM = "text/event-stream"
 # Beyond this, JSON from a path that we do not know is a download.
 _LARGEST_OTHER_JSON = 8 * 2**20
 
@@ -105,7 +103,7 @@ class Forwarder:
                 raise refusal if isinstance(refusal, Failure) else Declined(refusal) from None
             if reply is not None:
                 self.is_answered = True
-                return as_if_sent(exchange, reply)
+                return await as_if_sent(exchange, reply, self._config, self._keep)
             if backend.is_translated:
                 return await self._send_translated(replica, has_fallback)
             json = target.api.without_translated_parts(exchange.body)
@@ -240,9 +238,9 @@ class Forwarder:
             self.body.note_sent()
         if exchange._method == "HEAD" or type(upstream) is UpstreamWebSocket:
             return upstream
-        if kind == _EVENT_STREAM and upstream.status < 300:
+        if kind == EVENT_STREAM and upstream.status < 300:
             upstream.is_event_stream = True
-        elif kind == _EVENT_STREAM or (upstream.status == 200 and wants_stream(exchange)):
+        elif kind == EVENT_STREAM or (upstream.status == 200 and wants_stream(exchange)):
             # Some servers mislabel a stream, which must not take it round `on_stream`, or an error.
             upstream.unread(start := await upstream.read())
             upstream.is_event_stream = start.lstrip().startswith((b"d", b"e", b"i", b"r", b":"))
@@ -272,19 +270,3 @@ class Forwarder:
             await self.body.hold.grow_reply(size, upstream.length, limit)
             piece = await upstream.read()
         return body.getvalue()
-
-
-def wants_stream(exchange: Exchange) -> bool:
-    return exchange.body.get("stream") is True and exchange._target.api.generates
-
-
-def as_if_sent(exchange: Exchange, reply: Reply) -> Answer:
-    """A plugin's reply as a backend would have sent it, which leaves the plugin's own as it is."""
-    sent = headers.for_client(reply.headers)
-    if reply.is_error or not wants_stream(exchange):
-        return Reply._from_wire(reply._current_bytes() or b"", reply.status, sent)
-    sent[hdrs.CONTENT_TYPE] = _EVENT_STREAM
-    events = exchange._target.api.as_stream(exchange.body, reply.json)
-    stream = BufferedResponse(reply.status, sent, events)
-    stream.is_event_stream = True
-    return stream

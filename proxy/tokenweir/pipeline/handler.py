@@ -1,5 +1,7 @@
 """One request, from its first byte to `on_finish`. `run` is the whole way, from top to bottom."""
 
+from typing import TYPE_CHECKING
+
 from aiohttp import web
 
 from tokenweir.apis.endpoints import Target
@@ -10,15 +12,18 @@ from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.backends.reports import list_models
 from tokenweir.backends.router import Router
 from tokenweir.config.model import Config, Route
+from tokenweir.core.caller import Caller
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net.body_budget import Hold
 from tokenweir.net.payload import Payload
 from tokenweir.pipeline import access, origins, own_responses
 from tokenweir.pipeline.failover import Failover
-from tokenweir.pipeline.forwarder import Answer, Forwarder, as_if_sent, wants_stream
+from tokenweir.pipeline.forwarder import Forwarder
 from tokenweir.pipeline.model_lists import in_anthropics_shape
 from tokenweir.pipeline.own_store import OwnStore
+from tokenweir.pipeline.places import Places
+from tokenweir.pipeline.plugin_answers import Answer, as_if_sent, in_own_api, wants_stream
 from tokenweir.pipeline.quota import Account
 from tokenweir.pipeline.request_body import RequestBody, read_request
 from tokenweir.pipeline.response import Responder
@@ -35,8 +40,12 @@ from tokenweir.pipeline.translation import (
     in_chat,
 )
 from tokenweir.pipeline.translation_edits import TranslationEdits
+from tokenweir.plugin_host.chain import Chain
 from tokenweir.telemetry.access_log import entry_for
 from tokenweir.util.errors import Failure, Reject, StreamCut
+
+if TYPE_CHECKING:
+    from tokenweir.pipeline.further import Asker
 
 _HUNG_UP = 499  # As nginx logs it.
 
@@ -52,6 +61,10 @@ class RequestHandler:
     _failover: Failover | None = None
     _meter: TokenMeter | None = None
     _stream: Stream | None = None
+    _asker: "Asker | None" = None
+    #: The plugins that led to a further request.
+    _asked_by: tuple[Caller, ...] = ()
+    _further_tokens = 0, 0
     _is_answered_early = _client_streams = _is_api_unknown = False
 
     def __init__(
@@ -69,7 +82,7 @@ class RequestHandler:
         self._target = target
         query = request.raw_path.partition("?")[2]
         self._exchange = exchange = Exchange(
-            request.method, target, request.headers.copy(), _query=query
+            request.method, target, request.headers.copy(), _query=query, _handler=self
         )
         self._responder = Responder(request, exchange, target.api)
         observe = services.new_observer
@@ -87,7 +100,7 @@ class RequestHandler:
                 await self._own.check()
             if reply is not None:
                 self._is_answered_early = True
-                answer = as_if_sent(exchange, reply)
+                answer = await as_if_sent(exchange, reply, self._config, self._keep)
             elif route is None:
                 answer = await self._answer_ourselves()
             else:
@@ -99,8 +112,28 @@ class RequestHandler:
         except Exception as error:
             response = self._responder.send_error(error)
         finally:
-            self._finish(response)
+            try:
+                if self._asker:
+                    await self._asker.close()
+            finally:
+                self._finish(response)
         return response
+
+    @property
+    def asker(self) -> "Asker":
+        if self._asker is None:
+            from tokenweir.pipeline.further import Asker  # It builds on this class.
+
+            self._asker = Asker(self)
+        return self._asker
+
+    @property
+    def further_tokens(self) -> tuple[int, int]:
+        return self._asker.tokens if self._asker else self._further_tokens
+
+    @property
+    def _places(self) -> Places | None:
+        return self._asker.family.places if self._asker else None
 
     async def _read(self) -> RequestBody:
         """Let the client in, and only then read its body."""
@@ -122,10 +155,10 @@ class RequestHandler:
             access.check_models(account.key, request, exchange, body)
         return body
 
-    def _new_hold(self) -> Hold:
+    def _new_hold(self, is_reply: bool = False) -> Hold:
         config, budget = self._config, self._services.body_budget
         client = self._exchange.key_name or self._request.remote or ""
-        self._hold = Hold(budget, client, config.body_memory, config.timeouts.queue)
+        self._hold = Hold(budget, client, config.body_memory, config.timeouts.queue, is_reply)
         return self._hold
 
     async def _route(self, body: RequestBody) -> Route | None:
@@ -143,13 +176,13 @@ class RequestHandler:
             if target.stored_id and own_responses.is_own_id(target.stored_id):
                 note = await own.look_up(target.stored_id)
                 if note and (made_on := router.match(note.model)):
-                    self._use_chain_of(made_on)
+                    self._use_chain(made_on.chain)
                 return None
             if target.api.takes_json:
                 await own.expand(body)
             model = await self._model_of_stored(model)
         route = await self._find_route(model)
-        self._use_chain_of(route)
+        self._use_chain(route.chain)
         if target.api.translator and not target.passthrough:
             await self._translate_if_needed(route)
         if self._own and not self._exchange._client_target:
@@ -183,8 +216,8 @@ class RequestHandler:
         access.check_path(self._config, self._request, self._target, self._router.holds_key(route))
         return route
 
-    def _use_chain_of(self, route: Route) -> None:
-        self._chain = self._observer.watch(route.chain) if self._observer else route.chain
+    def _use_chain(self, chain: Chain) -> None:
+        self._chain = self._observer.watch(chain) if self._observer else chain
 
     async def _translate_if_needed(self, route: Route) -> None:
         """If the route's first backend speaks only chat, so does the chain."""
@@ -214,7 +247,7 @@ class RequestHandler:
     async def _send(self, route: Route, body: RequestBody) -> Answer:
         exchange, home = self._exchange, None
         if (model := exchange._rerouted_to) is not None:
-            if self._account:
+            if self._account and not self._asked_by:
                 self._account.key.check(model)
             route = await self._find_route(model)
         if (stored := self._stored) and stored.matters:
@@ -227,6 +260,8 @@ class RequestHandler:
         self._failover = Failover(
             forwarder, self._router, route, self._services.metrics, home, self._is_api_unknown
         )
+        if self._asker or self._asked_by:
+            self._failover.places = self._places
         return await self._failover.send()
 
     async def _respond(self, answer: Reply) -> web.StreamResponse:
@@ -244,6 +279,8 @@ class RequestHandler:
             await self._remember(answer)
         status = answer.status
         reply = await chain.outbound(exchange, answer)
+        if reply is not answer:
+            reply = await in_own_api(exchange, reply, self._keep)
         if is_reshaped:
             reply = in_anthropics_shape(reply)
         # A plugin that put its own reply in place of an error, or asked the backend for a
@@ -291,7 +328,12 @@ class RequestHandler:
         exchange, services, meter = self._exchange, self._services, self._meter
         metrics, failover, responder = services.metrics, self._failover, self._responder
         metrics.in_flight -= 1
-        self._stream = None  # It refers back to this.
+        self._stream = exchange._handler = None  # They refer back to this.
+        if self._asker:
+            self._further_tokens, self._asker = self._asker.tokens, None
+            if self._is_answered:  # Its tokens are those of further requests, which count them.
+                stats = exchange.stats
+                stats.input_tokens, stats.cached_tokens, stats.output_tokens = None, None, 0
         if failover:
             failover.close()
         if self._body:
@@ -342,5 +384,6 @@ class RequestHandler:
         return self._is_answered_early or bool(failover and failover.forwarder.is_answered)
 
     def cut_short(self) -> None:
-        if self._failover:
-            self._failover.interrupt(StreamCut("The proxy is shutting down.", 503))
+        for handler in (self, *(self._asker.family.running if self._asker else ())):
+            if work := handler._stream or handler._failover:
+                work.interrupt(StreamCut("The proxy is shutting down.", 503))

@@ -44,9 +44,13 @@ class Observer:
     def attempt_failed(self, replica: Replica, error: Reject) -> None:
         pass
 
+    def asks(self, further: Exchange, plugin: str) -> None:
+        """At any point, a plugin begins a further request. That gets an observer of its own."""
+
     def finished(self, response: web.StreamResponse | None) -> None:
         """The outcome is known. `response` is None after a hang-up."""
 
 
-#: Gives the observer for a request that has just arrived, if it is to have one.
+#: Gives the observer for a request that has just arrived, if it is to have one. A further request
+#: has `exchange.parent`, and comes with the client's `web.BaseRequest`.
 NewObserver = Callable[[Config, web.BaseRequest, Exchange], Observer | None]

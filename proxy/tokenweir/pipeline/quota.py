@@ -1,5 +1,7 @@
 """One request on a client key's account: let in under its quota, and charged at the end."""
 
+import asyncio
+import copy
 import functools
 from typing import Any
 
@@ -11,20 +13,26 @@ from tokenweir.config.keys import Quota
 from tokenweir.config.model import Config
 from tokenweir.core.exchange import Exchange
 from tokenweir.hub.hub import Hub
-from tokenweir.hub.lease import Lease
+from tokenweir.hub.lease import Lease, SharedLease
 from tokenweir.pipeline.services import Services
 from tokenweir.pipeline.unseen_output import Generation, UnseenOutput
 from tokenweir.telemetry.metrics import Metrics
 
 
 class Account:
+    #: Whether it was let in without a look at the key's tokens and its requests at once.
+    _is_free = False
+    #: For its further requests, if so.
+    _second_lease: SharedLease | None = None
+    _admitting: asyncio.Lock | None = None
+
     def __init__(self, config: Config, exchange: Exchange) -> None:
         """Raises a 401 unless the request has a valid key."""
         self.name = exchange.key_name = config.keys.authenticate(exchange.headers)
         self.key = config.keys.by_name[self.name]
         self._config = config
         self._exchange = exchange
-        self._lease: Lease | None = None
+        self._lease: Lease | SharedLease | None = None
         self.counts_tokens = False
         #: That of a background response which was last seen unfinished.
         self._running_id: str | None = None
@@ -37,9 +45,30 @@ class Account:
         if is_free or target.stored_id is not None:
             # A key at its limit must still be able to fetch or cancel what it has running,
             # and to read a plugin's page.
-            quota = Quota(quota.requests_per_minute, None, None)
+            quota, self._is_free = Quota(quota.requests_per_minute, None, None), True
         self._lease = await hub.admit(self.name, quota, self._config.redis)
         self.counts_tokens = bool(quota.tokens_per_minute)
+
+    async def for_further(self, hub: Hub, exchange: Exchange) -> "Account":
+        """A further request adds its tokens to the charge of the client's, which was let in."""
+        lease, quota = None, self.key.quota
+        if quota and (self._is_free or self._lease is None):
+            self._admitting = self._admitting or asyncio.Lock()
+            async with self._admitting:
+                if self._second_lease is None:
+                    rest = quota._replace(requests_per_minute=None)
+                    admitted = await hub.admit(self.name, rest, self._config.redis)
+                    self._second_lease = SharedLease(admitted)
+            lease = self._second_lease.share()
+        elif self._lease:
+            if not isinstance(self._lease, SharedLease):
+                self._lease = SharedLease(self._lease)
+            lease = self._lease.share()
+        exchange.running_usage = bool(quota and quota.tokens_per_minute)
+        other = copy.copy(self)
+        other._exchange, other._lease, other.counts_tokens = exchange, lease, False
+        other._running_id = other._second_lease = None
+        return other
 
     async def reserve(self, hub: Hub) -> None:
         """Once the body is read, if `counts_tokens`."""
@@ -60,6 +89,8 @@ class Account:
     ) -> None:
         """Charge for the tokens. `sent_at` is None if no backend had to work."""
         exchange, stats, unseen = self._exchange, self._exchange.stats, services.unseen_output
+        if self._second_lease:
+            self._second_lease.release()
         # It may be called long after, so it must not hold on to the request.
         charge = functools.partial(_charge, services.metrics, self.name, model, self._lease)
         if sent_at is None or (backend := exchange.backend) is None:
@@ -85,7 +116,12 @@ class Account:
 
 
 def _charge(
-    metrics: Metrics, key: str, model: str, lease: Lease | None, prompt: int, counts: Counts
+    metrics: Metrics,
+    key: str,
+    model: str,
+    lease: Lease | SharedLease | None,
+    prompt: int,
+    counts: Counts,
 ) -> None:
     used = counts.input or prompt, counts.output or 0
     metrics.record_charge(key, model, *used)

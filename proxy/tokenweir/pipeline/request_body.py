@@ -136,6 +136,15 @@ async def read_content(
     return RequestBody(None, None, hold, len(data))
 
 
+async def hold_copy(data: bytes, exchange: Exchange, hold: Hold) -> RequestBody:
+    """Put the JSON of a further request in `exchange.body`."""
+    await hold.grow(least := COPIES * len(data) + _A_REQUEST)
+    exchange.body, memory = await _parse(data)
+    await hold.grow(least + memory - len(data))
+    model = exchange.body.get("model")
+    return RequestBody(None, model if isinstance(model, str) else None, hold, len(data))
+
+
 async def _parse(data: bytes) -> tuple[dict[str, Any], int]:
     """The body, and about how much memory it takes."""
     if (size := len(data)) > LARGE:

@@ -34,6 +34,8 @@ class Responder:
 
     def __init__(self, request: web.BaseRequest, exchange: Exchange, api: Api) -> None:
         self.request = request
+        #: Where a stream is written.
+        self.connection = request
         self._exchange = exchange
         self._api = api
 
@@ -62,11 +64,14 @@ class Responder:
         # A translated error may go out with a 200, if only an event makes its client act on it.
         self.status = max(status, reply.status)
         if len(body) > UNCOUNTED:
-            # Sent from here, so that it counts for as long as the client takes to read it.
-            self._begun = response
-            await response.prepare(self.request)
-            await response.write_eof()
+            await self._send_now(response)
         return response
+
+    async def _send_now(self, response: web.Response) -> None:
+        """So that it counts for as long as the client takes to read it."""
+        self._begun = response
+        await response.prepare(self.request)
+        await response.write_eof()
 
     async def _as_stream(self, reply: Reply) -> bytes:
         exchange, api = self._exchange, self._exchange._target.api
@@ -141,7 +146,8 @@ class Responder:
 
     def _with_added(self, own: headers.Headers) -> headers.Headers:
         if _REQUEST_ID not in own:
-            own[_REQUEST_ID] = self.request.headers.get(_REQUEST_ID) or self._exchange.id
+            given = None if self._exchange._parent else self.request.headers.get(_REQUEST_ID)
+            own[_REQUEST_ID] = given or self._exchange.id
         if added := self._exchange.response_headers:
             own.update(added)
             if hdrs.ACCESS_CONTROL_ALLOW_ORIGIN in added:

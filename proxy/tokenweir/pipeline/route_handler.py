@@ -1,8 +1,8 @@
 """A request to a plugin's own path. It meets the keys and the chain as any other does."""
 
 from tokenweir.pipeline import origins
-from tokenweir.pipeline.forwarder import Answer, as_if_sent
 from tokenweir.pipeline.handler import RequestHandler
+from tokenweir.pipeline.plugin_answers import Answer, as_if_sent
 from tokenweir.pipeline.quota import Account
 from tokenweir.pipeline.request_body import RequestBody, read_content
 from tokenweir.plugin_host.routes import Answerer
@@ -28,4 +28,4 @@ class RouteHandler(RequestHandler):
     async def _answer_ourselves(self) -> Answer:
         reply = await self.answerer(self._exchange)
         self._is_answered_early = True
-        return as_if_sent(self._exchange, reply)
+        return await as_if_sent(self._exchange, reply, self._config, None)

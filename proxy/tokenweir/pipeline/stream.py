@@ -14,6 +14,8 @@ from tokenweir.net import sse
 from tokenweir.net.body_budget import UNCOUNTED
 from tokenweir.net.event import Event
 from tokenweir.pipeline.failover import Failover, ServerError
+from tokenweir.pipeline.pipe import Pipe
+from tokenweir.pipeline.read_ahead import ReadAhead
 from tokenweir.pipeline.response import Responder
 from tokenweir.pipeline.stream_reader import StreamReader
 from tokenweir.pipeline.stream_writer import StreamWriter, TranslatingWriter
@@ -27,6 +29,8 @@ class Stream:
     #: Why the stream ends in an error event of ours, if it does.
     _error: Reject | None = None
     _client_gone = _read_was_cancelled = False
+    _source: AsyncGenerator[Event, None] | None = None
+    _reader: StreamReader | None = None
 
     def __init__(
         self,
@@ -49,13 +53,13 @@ class Stream:
         self._terminator = self._api.terminator
 
     async def relay(self, chain: Chain, responder: Responder) -> web.StreamResponse:
-        request, keepalive = responder.request, self._config.timeouts.keepalive
+        request, keepalive = responder.connection, self._config.timeouts.keepalive
         if translation := responder.translation:
             writer: StreamWriter = TranslatingWriter(request, keepalive, self._api, translation)
         else:
             writer = StreamWriter(request, keepalive, self._api)
         stages = StreamStages(chain)
-        source = self._events(writer, stages)
+        self._source = source = self._events(writer, stages)
         try:
             events = await stages.connect(self._exchange, source)
             status, sent = self._upstream.status, self._upstream.headers
@@ -87,11 +91,24 @@ class Stream:
         finally:
             if self._error is not None and responder.error is None:
                 responder.end(self._error)
+            self._source = self._reader = None  # They refer back to this.
             writer.close()
             self._upstream.close()
             await stages.close()
             if not getattr(source, "ag_running", False):
                 await source.aclose()
+
+    def read_ahead(self) -> None:
+        """Go on reading the backend, if the stream is now waiting for something else."""
+        is_idle = self._source and not getattr(self._source, "ag_running", False)
+        if is_idle and self._failover and not isinstance(self._upstream, Pipe):
+            hold = self._failover.forwarder.body.hold
+            self._upstream = ReadAhead(self._upstream, hold, self._config.max_reply)
+            if self._reader:
+                self._reader.upstream = self._upstream
+
+    def interrupt(self, reason: StreamCut) -> None:
+        self._upstream.interrupt(reason)
 
     async def _pump(self, events: AsyncIterator[Event], writer: StreamWriter) -> None:
         put = writer.put
@@ -111,9 +128,10 @@ class Stream:
     ) -> AsyncGenerator[Event, None]:
         meter, failover = self._meter, self._failover
         while True:
-            upstream, framer = self._upstream, sse.Framer(self._config.max_body)
+            framer = sse.Framer(self._config.max_body)
             extra_usage, is_opening = failover.forwarder.extra_usage if failover else None, True
-            reader = StreamReader(upstream, framer, extra_usage, meter, stages, writer)
+            reader = StreamReader(self._upstream, framer, extra_usage, meter, stages, writer)
+            self._reader = reader
             try:
                 while True:
                     events, goes_on = await reader.read()
@@ -127,7 +145,7 @@ class Stream:
                             if sse.is_done(event):
                                 meter.see_done()
                                 self._terminator = event._encode()
-                                upstream.expect_end()
+                                self._upstream.expect_end()
                                 return
                             if is_opening and (is_opening := self._is_unseen(writer)):
                                 self._leave_if_failing(event)
@@ -139,10 +157,10 @@ class Stream:
                         yield event
                     if not goes_on:
                         break
-                    if not upstream.at_end and writer.note_read(reader.read_at):
+                    if not self._upstream.at_end and writer.note_read(reader.read_at):
                         await self._flush(writer)
                 self._terminator = b""
-                if meter.is_complete(upstream.end_is_marked):
+                if meter.is_complete(self._upstream.end_is_marked):
                     return
                 raise StreamCut("The backend's stream ended before the reply was finished.")
             except asyncio.CancelledError:
@@ -161,6 +179,9 @@ class Stream:
                     return
                 # Kept here, so that the client hears of it even if a plugin catches it.
                 self._error = cut
+                raise
+            except Reject as refusal:  # From a plugin's own stream.
+                self._error = refusal
                 raise
 
     async def _hold_event(self, size: int) -> None:
@@ -189,6 +210,7 @@ class Stream:
         finally:
             caller.current.set(reader)  # Other plugins' `on_forward` may have run.
         if other:
+            self._upstream.close()
             self._upstream, self._terminator = other, self._api.terminator
         return bool(other)
 

@@ -29,7 +29,7 @@ class StreamReader:
         stages: StreamStages,
         writer: StreamWriter,
     ) -> None:
-        self._upstream = upstream
+        self.upstream = upstream
         self._framer = framer
         self._extra_usage = extra_usage
         self._meter = meter
@@ -43,7 +43,7 @@ class StreamReader:
 
         The meter has seen those whose `continues` is set, and no others.
         """
-        upstream, extra_usage = self._upstream, self._extra_usage
+        upstream, extra_usage = self.upstream, self._extra_usage
         self._is_bypassed = self._stages.are_bypassed()
         data = await (upstream.read_past(self._pass_on) if self._is_bypassed else upstream.read())
         if (events := self._left_over) is not None:

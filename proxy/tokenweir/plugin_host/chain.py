@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any, NamedTuple, Self
@@ -62,6 +62,7 @@ class Chain:
         own = {plugin.name for plugin in plugins if not plugin.built_in}
         #: The name of each `on_stream` hook that is not a built-in's.
         self.own_stages = [step.plugin for step in self.steps["on_stream"] if step.plugin in own]
+        self._without: dict[frozenset[caller.Caller], Chain] = {}
         self._finishing: set[asyncio.Task[None]] = set()
 
     def __str__(self) -> str:
@@ -72,6 +73,13 @@ class Chain:
         other = copy.copy(self)
         other.steps = self.steps | steps
         return other
+
+    def without(self, callers: Iterable[caller.Caller]) -> "Chain":
+        if (chain := self._without.get(left_out := frozenset(callers))) is None:
+            kept = [plugin for plugin in self.plugins if plugin.caller not in left_out]
+            self._without[left_out] = chain = Chain(kept, self.timeout)
+            chain._finishing = self._finishing
+        return chain
 
     def _resolve(self, hook: pluggy.HookCaller) -> list[Step]:
         direction = -1 if hook.name in hookspecs.REVERSED else 1

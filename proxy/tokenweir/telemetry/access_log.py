@@ -38,6 +38,7 @@ class Entry(msgspec.Struct, gc=False):
     output_tokens: int
     ttft_ms: int | None
     duration_ms: int
+    parent: str | None
 
 
 def entry_for(
@@ -63,6 +64,7 @@ def entry_for(
         stats.output_tokens,
         None if stats.ttft is None else round(stats.ttft * 1000),
         round(stats.duration * 1000),
+        exchange._parent.id if exchange._parent else None,
     )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tokenweir.apis.shapes import Assembler, read_event
@@ -21,6 +21,18 @@ class ToolCall(NamedTuple):
     arguments: Any
 
 
+@dataclass
+class Asked:
+    """A further request."""
+
+    plugin: str
+    exchange: Exchange
+    #: As in `Result`.
+    sent: dict[str, Any] | None = None
+    sent_headers: Headers | None = None
+    sent_path: str | None = None
+
+
 @dataclass(repr=False)
 class Result:
     #: None if the client hung up before there was one.
@@ -33,6 +45,8 @@ class Result:
     sent: dict[str, Any] | None
     sent_headers: Headers | None
     sent_path: str | None = None
+    #: The further requests that plugins made, at any depth, in the order that they began.
+    asked: list[Asked] = field(default_factory=list)
 
     @property
     def is_stream(self) -> bool:

@@ -8,6 +8,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 from aiohttp import web
@@ -19,20 +20,26 @@ from tokenweir.config.load import config_from
 from tokenweir.config.model import Config
 from tokenweir.config.plugins import DEFAULTS, plugin_in
 from tokenweir.core.exchange import Exchange
+from tokenweir.core.reply import Reply
 from tokenweir.pipeline.client_connection import http_server
 from tokenweir.pipeline.observer import Observer
+from tokenweir.pipeline.request_body import RequestBody
 from tokenweir.plugin_host.chain import Chain, Plugin
 from tokenweir.server.app import App
 from tokenweir.server.memory_transport import MemoryTransport
 from tokenweir.testing import builders
-from tokenweir.testing.result import Result
+from tokenweir.testing.result import Asked, Result
 from tokenweir.testing.script import Script, play
 
 T = TypeVar("T")
 Apis = Sequence[Endpoint] | None
+#: A script for each further request in turn, or for each model that they name.
+AskedScripts = Sequence[Script] | Mapping[str, Script]
 _PATIENCE = 30.0
 # Short enough to wait for in a test of STALL.
 _IDLE = 1.0
+# Each further request has a task of its own.
+_further: ContextVar[tuple[int, Asked, str] | None] = ContextVar("further", default=None)
 
 
 class Rig:
@@ -48,6 +55,7 @@ class Rig:
                 raise ValueError("with `backends`, give `apis` to each of those instead")
             config["backends"] = {builders.MODEL: {"mock": True, "apis": list(apis)}}
         self._finished: list[Exchange] = []
+        self._asked: list[Asked] = []
         entries = list(plugins) if isinstance(plugins, list | tuple) else [plugins]
         self._config = _config_with(entries, config)
         self._handlers: list[asyncio.Task[Any] | None] = []
@@ -74,6 +82,7 @@ class Rig:
         request: str | Mapping[str, Any] = "Hello",
         *,
         backend: Script | None = None,
+        asked: AskedScripts | None = None,
         endpoint: Endpoint = "chat",
         headers: Mapping[str, str] | None = None,
         path: str | None = None,
@@ -84,8 +93,10 @@ class Rig:
             raise ValueError(f"endpoint is one of {', '.join(builders.PATHS)}; else give a path")
         body = builders.request(request, endpoint) if isinstance(request, str) else request
         data = json.dumps({**body, **fields}).encode()
+        if isinstance(asked, str | Reply):
+            raise TypeError("`asked` is a list of scripts, or a dict of them by model")
         path = path or builders.PATHS[endpoint]
-        return self._wait_for(self._exchange("POST", path, headers or {}, data, backend))
+        return self._wait_for(self._exchange("POST", path, headers or {}, data, backend, asked))
 
     def get(
         self, path: str, *, backend: Script | None = None, headers: Mapping[str, str] | None = None
@@ -100,7 +111,9 @@ class Rig:
 
     async def _start(self) -> None:
         self._app = await self._stack.enter_async_context(App(self._config).running())
-        self._app.services.new_observer = lambda _, __, exchange: _Keeper(exchange, self._finished)
+        self._app.services.new_observer = lambda _, __, exchange: _Keeper(
+            exchange, self._finished, self._asked
+        )
         self._server = http_server(self._handle, self._config)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -108,15 +121,22 @@ class Rig:
         return await self._app.handle(request)
 
     async def _exchange(
-        self, method: str, path: str, headers: Mapping[str, str], body: bytes, script: Script | None
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: bytes,
+        script: Script | None,
+        asked: AskedScripts | None = None,
     ) -> Result:
         transport = MemoryTransport(self._server)
-        backend = _Backend(script, transport.close, self._config.timeouts.idle)
+        backend = _Backend(script, asked, transport.close, self._config.timeouts.idle)
         for pool in self._app.router.pools.values():
             for replica in pool.replicas:
                 if isinstance(replica, MockReplica):
                     backend.stand_in_for(replica)
         self._finished.clear()
+        self._asked.clear()
         try:
             async with asyncio.timeout(_PATIENCE):
                 await transport.exchange(method, path, headers, body)
@@ -138,6 +158,7 @@ class Rig:
             sent.body if sent else None,
             sent.headers if sent else None,
             sent.path if sent else None,
+            self._asked.copy(),
         )
 
 
@@ -156,6 +177,7 @@ def run(
 @dataclasses.dataclass
 class _Backend:
     script: Script | None
+    asked: AskedScripts | None
     hang_up: Callable[[], None]
     idle: float
     request: Exchange | None = None
@@ -164,15 +186,34 @@ class _Backend:
 
     def stand_in_for(self, replica: MockReplica) -> None:
         def answer(request: Exchange) -> UpstreamResponse:
-            self.request = request
             try:
-                if self.script is not None:
-                    return play(self.script, request, self.hang_up, self.idle)
+                if (script := self._script_for(request)) is not None:
+                    return play(script, request, self.hang_up, self.idle)
             except (TypeError, ValueError) as mistake:
                 self.mistake = mistake
             return replica.improvise(request)
 
         replica.answer = answer
+
+    def _script_for(self, request: Exchange) -> Script | None:
+        if (further := _further.get()) is None:
+            self.request = request
+            return self.script
+        number, asked, model = further
+        asked.sent, asked.sent_headers, asked.sent_path = (
+            request.body,
+            request.headers,
+            request.path,
+        )
+        if self.asked is None:
+            return self.script
+        if isinstance(self.asked, Mapping):
+            if model not in self.asked:
+                raise ValueError(f"{asked.plugin} asked {model!r}, for which `asked` has no script")
+            return self.asked[model]
+        if number >= len(self.asked):
+            raise ValueError(f"`asked` has no script for further request number {number + 1}")
+        return self.asked[number]
 
 
 @dataclasses.dataclass
@@ -181,9 +222,19 @@ class _Keeper(Observer):
 
     exchange: Exchange
     kept: list[Exchange]
+    asked: list[Asked]
+
+    def read(self, body: RequestBody) -> None:
+        if self.exchange.parent is not None:
+            number = [each.exchange for each in self.asked].index(self.exchange)
+            _further.set((number, self.asked[number], body.model or ""))
+
+    def asks(self, further: Exchange, plugin: str) -> None:
+        self.asked.append(Asked(plugin, further))
 
     def finished(self, response: web.StreamResponse | None) -> None:
-        self.kept.append(self.exchange)
+        if self.exchange.parent is None:
+            self.kept.append(self.exchange)
 
 
 def _config_with(entries: list[Any], keys: dict[str, Any]) -> Config:

@@ -73,6 +73,20 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(names)}" if names else "there are none to choose from"
 
 
+def error_in(json: Any, status: int, headers: Mapping[str, str] | None = None) -> Reject:
+    """The error that a reply or an event reports, as one to raise."""
+    error = json.get("response") or json if isinstance(json, dict) else {}
+    error = error.get("error") or error
+    error = error if isinstance(error, dict) else {"message": error}
+    status = status if status >= 400 else 502
+    message = error.get("message") or f"The reply was an error, with status {status}."
+    param, code = (
+        each if isinstance(each := error.get(name), str) else None for name in ("param", "code")
+    )
+    wait = {"Retry-After": headers["Retry-After"]} if headers and "Retry-After" in headers else {}
+    return (Failure if status >= 500 else Reject)(message, status, param, code, wait)
+
+
 def reports_error(json: Any) -> bool:
     return isinstance(json, dict) and (
         bool(json.get("error"))

@@ -1,6 +1,5 @@
 """Run one request through a proxy that listens nowhere."""
 
-import asyncio
 import functools
 import json
 import secrets
@@ -76,11 +75,12 @@ class _DryObserver(TracingObserver):
 
 def _held_back(trace: Trace) -> Trace:
     steps = [step for section in trace.sections for step in section.steps]
-    if held := [step for step in steps if step.what == "would get"]:
+    held = [step.who for step in steps if step.what == "would get"]
+    if held or any(each.summary.outcome == NOT_SENT for each in trace.further):
         # What followed came of the made-up failure.
         trace.sections = [s for s in trace.sections if s.title not in ("Reply", "Afterwards")]
         summary = trace.summary
-        summary.outcome, summary.status, summary.backend = NOT_SENT, None, held[0].who
+        summary.outcome, summary.status, summary.backend = NOT_SENT, None, next(iter(held), None)
     return trace
 
 
@@ -102,12 +102,17 @@ async def dry_run(
             options.health_interval = 0
     if not send:
         config.timeouts.connect = min(config.timeouts.connect, _PROBE_PATIENCE)
-    ended: asyncio.Queue[TracingObserver] = asyncio.Queue()
+    observers: list[TracingObserver] = []
 
     def observe(_: Config, sent: web.BaseRequest, exchange: Exchange) -> TracingObserver:
         kind = TracingObserver if send else _DryObserver
-        observer = kind(sent, exchange, display.masker, ended.put_nowait)
-        on_begin(observer.tracer.recording)
+        if exchange.parent is None:
+            observer = kind(sent, exchange, display.masker, lambda _: None)
+            on_begin(observer.tracer.recording)
+        else:
+            masker = observers[0].tracer.recording.learnt_masker()
+            observer = kind(sent, exchange, masker, lambda _: None)
+        observers.append(observer)
         return observer
 
     app = App(config)
@@ -120,9 +125,16 @@ async def dry_run(
         await app.finished()
     finally:
         await app.close()
-    if ended.empty():
+    if not observers:
         raise ValueError(f"the proxy answers {request.method} {request.path} without the chain")
-    return _held_back(render(ended.get_nowait().recording(), display.limits))
+    first, *further = (render(each.recording(), display.limits) for each in observers)
+    return _with_further(first, further)
+
+
+def _with_further(trace: Trace, others: list[Trace]) -> Trace:
+    own = [each for each in others if each.summary.parent == trace.summary.id]
+    trace.further = [_with_further(each, others) for each in own]
+    return _held_back(trace)
 
 
 def _authenticate(config: Config, sent: Headers, key: str | None) -> None:

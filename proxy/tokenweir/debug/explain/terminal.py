@@ -26,6 +26,9 @@ class Printer:
             yield self._paint(section.title, _BOLD) + self._paint(reason, _DIM)
             for step in section.steps:
                 yield from self._step(step, width)
+                for further in trace.further:
+                    if further.summary.id == step.further:
+                        yield from (f"{_INDENT}| {line}".rstrip() for line in self.lines(further))
                 is_fallback |= step.what == "would get"
             yield ""
         yield self._paint(_ending(trace.summary), _BOLD)
@@ -76,6 +79,8 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _ending(summary: Summary) -> str:
+    if summary.outcome == NOT_SENT and summary.parent:
+        return "This was not sent, so the plugin was given a 503."
     if summary.outcome == NOT_SENT:
         return "Nothing was sent. Add --send to send it, and to see the way back."
     words = {"ok": "Done", "answered": "Answered by a plugin", "rejected": "Refused"}

@@ -42,8 +42,11 @@ class TracingObserver(Observer):
         has_room: HasRoom = lambda *_: True,
     ) -> None:
         path, sent = request.rel_url.raw_path_qs, sendable(request.headers.copy())
+        if exchange.parent is not None:
+            path, sent = exchange.path, sendable(exchange.headers.copy())
         self.tracer = tracer = Tracer(exchange, path, sent, masker, has_room)
         self._exchange = exchange
+        self._client = "client" if exchange.parent is None else "(plugin)"
         self._on_end = on_end
         self._hooks = HookTracer(tracer)
         self._is_routed = False
@@ -51,7 +54,7 @@ class TracingObserver(Observer):
         #: The request as each attempt starts from it, and how many versions led to that.
         self._requested = tracer.state, 0
         tracer.begin("Request")
-        self._first = tracer.add("client", "sends")
+        self._first = tracer.add(self._client, "sends")
         self._note_body("unread" if request.body_exists else "none", b"")
 
     def recording(self) -> Recording:
@@ -182,6 +185,9 @@ class TracingObserver(Observer):
             notes.append(note := Note(replica.backend_name, "fails"))
             self.tracer.fault(note, error)
 
+    def asks(self, further: Exchange, plugin: str) -> None:
+        self.tracer.add(plugin, "asks", f"a further request to {further.path}").further = further.id
+
     def finished(self, response: web.StreamResponse | None) -> None:
         try:
             self._note_end(response)
@@ -210,7 +216,7 @@ class TracingObserver(Observer):
         back = None
         if exchange._client_target:
             back = tracer.add(CORE, "translates", f"to {exchange.client_endpoint}")
-        step = tracer.add("client", "hangs up" if has_hung_up else "gets")
+        step = tracer.add(self._client, "hangs up" if has_hung_up else "gets")
         body = getattr(response, "body", None)
         if hooks.taps:
             self._note_stream(is_over=True)

@@ -72,6 +72,7 @@ class Note:
     message: tuple[str, Snapshot] | None = None
     #: The body or the event with which a server reported an error.
     error: bytes = b""
+    further: str | None = None
 
 
 class Part(NamedTuple):

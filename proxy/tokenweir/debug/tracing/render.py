@@ -68,6 +68,7 @@ def _step(note: Note, display: Display) -> Step:
     said = [display.line(note.note), error_message(note.error, display) if note.error else ""]
     step = Step(note.who, note.what, ": ".join(filter(None, said)), note.verdict, note.seconds)
     step.changes, step.has_more_changes = note.changes.copy(), note.has_more_changes
+    step.further = note.further
     if note.edit:
         add_changes(step, compare(*note.edit, display), display)
     if note.reply_headers:

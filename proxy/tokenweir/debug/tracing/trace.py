@@ -36,6 +36,8 @@ class Step:
     changes: list[Change] = field(default_factory=list)
     has_more_changes: bool = False
     message: Message | None = None
+    #: The id of the further request that a plugin began here.
+    further: str | None = None
 
 
 @dataclass
@@ -78,6 +80,8 @@ class Summary:
     cached_tokens: int | None = None
     output_tokens: int = 0
     estimated: bool = False
+    #: For a further request, the id of the one that a plugin asked it for.
+    parent: str | None = None
 
 
 @dataclass
@@ -88,3 +92,5 @@ class Trace:
     tokens_in: list[Token] = field(default_factory=list)
     tokens_out: list[Token] = field(default_factory=list)
     has_more_tokens: bool = False
+    #: The traces of its further requests, where they are shown together.
+    further: list["Trace"] = field(default_factory=list)

@@ -34,6 +34,7 @@ class Tracer:
     ) -> None:
         self.exchange = exchange
         summary = Summary(exchange.id, time.time(), exchange.method, exchange.path)
+        summary.parent = exchange.parent.id if exchange.parent else None
         self.recording = Recording(summary, masker, path, Snapshot(sent, b""), "none")
         #: The request or reply as the last step left it.
         self.state = Snapshot(sendable(exchange.headers.copy()), b"{}")

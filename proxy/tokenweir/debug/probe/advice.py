@@ -36,7 +36,7 @@ def settings_for(
     kinds = options.dialect, subject.dialect or "generic"
     if len(set(kinds)) > 1 and not {"auto", "generic", "openai", "vllm-any"} & set(kinds):
         settings["dialect"] = "auto", f"the server is {subject.dialect}, not {options.dialect}"
-    if works and not listed:
+    if works and not listed and subject.model != subject.replica.backend_name:
         settings["models"] = [subject.model], "it lists none"
     if len(options.url) > 1 and "prefix cache" in works and options.balance != "prefix":
         settings["balance"] = "prefix", "keeps each conversation where its cache is"

@@ -1,4 +1,4 @@
-"""Which APIs a server answers. A status of 200 is not enough: the reply must have the API's shape."""
+"""Which APIs a server answers. A 200 is not enough: the reply must have the API's shape."""
 
 from collections.abc import Callable
 
@@ -41,8 +41,11 @@ async def answers(endpoint: str, subject: Subject) -> Finding:
         json = await subject.post(endpoint, body)
     except Refused as refusal:
         if not refusal.lacks_the_path:
+            subject.broken_apis |= {endpoint} if refusal.is_final else set()
             raise
-        return Finding("no", "the proxy translates it to chat" if endpoint in TRANSLATED else "")
+        if endpoint in TRANSLATED:
+            return Finding("no", "the proxy translates it to chat")
+        return Finding("no", str(refusal) if refusal.status == 501 else "")
     problem = None if SHAPES[endpoint](json) else "status 200, with a reply of another shape"
     if not problem and endpoint in TRANSLATED:
         problem = await _problem_with_stream(endpoint, subject, body)

@@ -1,4 +1,4 @@
-"""What a server honours in chat. A "yes" needs an effect that the model alone would not have had."""
+"""What a server honours in chat. A "yes" needs an effect that the model alone would not have."""
 
 import secrets
 from typing import Any
@@ -19,7 +19,7 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {"city": _CITY}, "required": ["city"]},
     },
 }
-_NEEDS_NO_TOOL = "What is 2 + 2? Answer with the number alone."
+_NEED_NO_TOOL = ("Reply with the one word OK.", "Write one line of a poem about cats.")
 # Room for a call, and for a little reasoning before it.
 _ROOM = 128
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking")
@@ -55,14 +55,18 @@ async def tools(subject: Subject) -> Finding:
 
 
 async def required_call(subject: Subject) -> Finding:
-    turn = await subject.chat(_NEEDS_NO_TOOL, _ROOM, tools=[_TOOL], tool_choice="required")
-    if not _has_call(turn):
-        if turn.is_cut:
-            return unclear(f"no call within {_ROOM} tokens")
-        return Finding("no", "ignored: the reply ended without a valid call")
-    if (await subject.chat(_NEEDS_NO_TOOL, _ROOM, tools=[_TOOL])).message.get("tool_calls"):
-        return unclear("the model makes a call even when none is required")
-    return Finding("yes", "the model made a call only when it had to")
+    for prompt in _NEED_NO_TOOL:
+        turn = await subject.chat(prompt, _ROOM, tools=[_TOOL], tool_choice="required")
+        if not _has_call(turn):
+            if not turn.is_cut:
+                return Finding("no", "ignored: the reply ended without a valid call")
+            doubt = f"no call within {_ROOM} tokens"
+            continue
+        free = await subject.chat(prompt, _ROOM, tools=[_TOOL])
+        if not free.message.get("tool_calls") and (free.text or not free.is_cut):
+            return Finding("yes", "the model made a call only when it had to")
+        doubt = "the model may make a call even when none is required"
+    return unclear(doubt)
 
 
 def _has_call(turn: Turn) -> bool:
@@ -71,7 +75,7 @@ def _has_call(turn: Turn) -> bool:
 
 
 async def json_schema(subject: Subject) -> Finding:
-    """The only valid answer is one that the prompt does not hold, and asks the model not to give."""
+    """The only valid answer is not in the prompt, which asks for something else."""
     code = secrets.token_hex(3)
     schema: Json = {"type": "object", "properties": {"code": {"type": "string", "enum": [code]}}}
     schema |= {"required": ["code"], "additionalProperties": False}

@@ -33,9 +33,11 @@ _CHAT_CHECKS: dict[str, Check] = {
     "prefix cache": chat_checks.prefix_cache,
     "stop on hang-up": hang_up.stops_on_hang_up,
 }
-_NOTICE = f"""\
-This will generate a few tokens on each backend: some hundreds, in about 20 small requests, which a
-paid API charges for. A server of your own that ignores a hang-up generates {hang_up.MOST_TOKENS:,} more."""
+_NOTICE = (
+    "This will generate a few tokens on each backend: some hundreds, in about 20 small requests.\n"
+    "A paid API charges for them. A server of your own that ignores a hang-up generates "
+    f"{hang_up.MOST_TOKENS:,} more."
+)
 _LONGEST_EVIDENCE = 200
 
 
@@ -115,7 +117,8 @@ class _Run:
         dialect = dialects.by_address(replica.address) or await dialects.recognise(
             listing, lambda path: replica.get(path, Headers())
         )
-        dialect = dialect or "unknown"
+        if dialect in (None, "generic") and (named := getattr(pool.options, "dialect", "auto")):
+            dialect = (dialect or "unknown") if named == "auto" else named
         entries = {entry["id"]: entry for entry in pool.remember(listing)}
         model = self._model or self._configured_model(pool)
         model = model or min(entries, key=lambda name: "embed" in name.lower(), default=pool.name)

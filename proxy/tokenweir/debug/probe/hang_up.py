@@ -41,7 +41,7 @@ async def stops_on_hang_up(subject: Subject) -> Finding:
         if not await _is_busy(subject):
             return unclear("it was not seen generating")
     watch = min((would_end_at - time.monotonic()) / 3, _LONGEST_WATCH)
-    if await _falls_idle(subject, watch):
+    if watch > _TIME_TO_NOTICE / 2 and await _falls_idle(subject, watch):
         return Finding("yes", "it fell idle long before the reply would have ended")
     if watch < _TIME_TO_NOTICE:
         return unclear("it generates too fast for a stop to be told from the end")

@@ -19,12 +19,14 @@ from pathlib import Path
 
 import aiohttp
 
+import engine_editing
 import engine_loads
 from servers import TOKENWEIR, TOOLS, find_llama_server, started
 from tokenweir.engine.llama.hardware import cpu_cores
 from tokenweir.engine.weights.download import gguf_for
 
-FLAGS = ["-np {slots}", "-np {slots} -kvu", "-np {slots} -kvu -fa off", "-np 1"]
+DRAFTING = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15"
+FLAGS = ["-np {slots} -kvu", "-np {slots} -kvu {drafting}", "-np 1"]
 
 
 def start_servers(stack, arguments):
@@ -34,11 +36,11 @@ def start_servers(stack, arguments):
     servers = {"tokenweir": stack.enter_context(started(*TOKENWEIR, "serve", config))}
     print(*(line for line in servers["tokenweir"].output.splitlines() if "  backend" in line))
     for flags in arguments.flags if (program := find_llama_server()) else ():
-        flags = flags.format(slots=slots)
-        usual = ("-m", model, "-c", 1280 * slots, "-ngl", 999, "-t", cpu_cores(), "-cram", 0)
-        command = started(program, *usual, *flags.split())
-        servers[f"llama-server {flags}"] = stack.enter_context(command)
-    if (libraries := TOOLS / "python-server").exists():
+        name = f"llama-server {flags.format(slots=slots, drafting='ngram-simple')}"
+        usual = ("-m", model, "-c", 2048 * slots, "-ngl", 999, "-t", cpu_cores())
+        command = started(program, *usual, *flags.format(slots=slots, drafting=DRAFTING).split())
+        servers[name] = stack.enter_context(command)
+    if (libraries := TOOLS / "python-server").exists() and not arguments.agents:
         options = "--n_ctx 2048 --n_gpu_layers -1 --flash_attn true --logits_all false"
         options += f" --n_threads {cpu_cores()} --n_threads_batch {cpu_cores()}"
         options += " --interrupt_requests false --verbose false --host 127.0.0.1"
@@ -67,7 +69,9 @@ def main():
     parser.add_argument("--flags", nargs="*", default=FLAGS, help="for llama-server")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--patience", type=float, default=30, help="seconds a load and server")
-    parser.add_argument("--only", default="", help="the loads that have this in their names")
+    parser.add_argument("--only", nargs="*", help="the loads that have any of these in their names")
+    parser.add_argument("--agents", action="store_true", help="the agent run, and no other load")
+    parser.add_argument("--seed", default="", help="for other texts")
     arguments = parser.parse_args()
     streams = functools.partial(engine_loads.streams, words=arguments.words)
     loads = {
@@ -82,13 +86,19 @@ def main():
             engine_loads.shared_prompt, words=arguments.system_words
         ),
         "JSON object, s": engine_loads.json_object,
+        "a function with a rename, tokens/s": engine_editing.rename,
+        "a paragraph with a word changed, tokens/s": engine_editing.copy,
+        "a story, tokens/s": engine_editing.story,
+        "two stories together, tokens/s": engine_editing.two_stories,
     }
+    if arguments.agents:
+        loads = {"two agents, ten turns each, s": engine_editing.two_agents}
     with contextlib.ExitStack() as stack:
         servers = start_servers(stack, arguments)
         for server in servers.values():
             asyncio.run(measure(engine_loads.warm_up, server.url, "warm"))
         for title, load in loads.items():
-            if arguments.only in title:
+            if any(part in title for part in arguments.only or [""]):
                 compare(title, load, servers, arguments)
 
 
@@ -96,10 +106,11 @@ def compare(title, load, servers, arguments):
     """Interleaved rounds. A server that has used up its patience sits the rest out."""
     figures, spent = {name: [] for name in servers}, dict.fromkeys(servers, 0.0)
     for number in range(arguments.rounds):
+        seed = f"{title} {number}{arguments.seed}"
         for name, server in servers.items():
             if spent[name] < arguments.patience:
                 began = time.monotonic()
-                figures[name].append(asyncio.run(measure(load, server.url, f"{title} {number}")))
+                figures[name].append(asyncio.run(measure(load, server.url, seed)))
                 spent[name] += time.monotonic() - began
     ours = statistics.median(figures["tokenweir"])
     print(title)
@@ -107,7 +118,7 @@ def compare(title, load, servers, arguments):
         median = statistics.median(each)
         ahead = ours / median if "tokens/s" in title else median / ours
         spread = f"{min(each):.4g} to {max(each):.4g} in {len(each)} rounds"
-        print(f"  {name:36} {median:8.4g}  tokenweir is {ahead:.2f}x  ({spread})", flush=True)
+        print(f"  {name:40} {median:8.4g}  tokenweir is {ahead:.2f}x  ({spread})", flush=True)
 
 
 if __name__ == "__main__":

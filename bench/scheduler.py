@@ -18,6 +18,7 @@ from tokenweir.engine.llama.sizing import measure_memory, plan
 from tokenweir.engine.scheduling.job import Job
 from tokenweir.engine.scheduling.sampling import Sampling
 from tokenweir.engine.scheduling.scheduler import Scheduler
+from tokenweir.engine.scheduling.speculation import Speculation
 
 SAMPLINGS = {
     "default": Sampling(),
@@ -75,8 +76,7 @@ def main():
     print(f"{model.device}\n| logits | sequences | sampling | scheduler, µs a token | model |")
     for logits, shortlisting in (("shortlisted", usual.slots), ("whole", 0)):
         context = Context(model, dataclasses.replace(usual, shortlisting_ids=shortlisting))
-        scheduler = Scheduler(context, True, reports.extend)
-        scheduler.warm_up()
+        scheduler = Scheduler(context, True, reports.extend, Speculation(context, True))
         for sequences in arguments.sequences:
             for name, sampling in SAMPLINGS.items():
                 rounds = [

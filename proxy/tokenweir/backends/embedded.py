@@ -1,6 +1,7 @@
 """The embedded engine as a replica. The hub runs it, and this talks to its socket."""
 
 import time
+from typing import Any
 
 from tokenweir.apis.tokenize import COUNT_CHAT
 from tokenweir.backends.client.http_client import HttpClient
@@ -16,7 +17,7 @@ from tokenweir.net.headers import Headers
 from tokenweir.net.upload import Upload
 from tokenweir.net.url import Address
 from tokenweir.util import jsonio
-from tokenweir.util.errors import Reject
+from tokenweir.util.errors import Failure, Reject
 
 
 class Engine(OnDemand):
@@ -45,6 +46,14 @@ class Engine(OnDemand):
         if method != "POST" or (path not in ENDPOINTS and path != COUNT_CHAT):
             return await self._answer_unloaded(method, path)
         return await self._wake_and_send(method, path, "", sent, body)
+
+    async def figures(self) -> dict[str, Any]:
+        """For `/metrics`, which must not load the model. One that is not loaded has none."""
+        try:
+            asking = super()._request("GET", "/figures", "", Headers(), b"")
+            return dict((await self._probe_with(asking)).json)
+        except Failure:
+            return {}
 
     async def _answer_unloaded(self, method: str, path: str) -> UpstreamResponse:
         """What needs no model must neither load one nor keep one loaded."""

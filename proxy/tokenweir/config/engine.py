@@ -58,6 +58,8 @@ class EngineOptions(Queueing):
     #: How many requests generate at once.
     slots: _Slots | None = None
     threads: Count | None = None
+    #: Speculative decoding: `auto`, `off`, or a small model with the same vocabulary.
+    draft: Literal["auto", "off"] | str = "auto"
     chat_template: Path | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     pooling: Literal["mean", "cls", "last"] | None = None
@@ -101,7 +103,8 @@ class EngineOptions(Queueing):
     def files(self) -> list[str]:
         """What the engine reads besides the model, for a reload to notice a change."""
         adapters = (each.model for each in self.adapters.values())
-        return [str(each) for each in (self.chat_template, self.mmproj, *adapters) if each]
+        named = (self.chat_template, self.mmproj, self.draft, *adapters)
+        return [str(each) for each in named if each]
 
 
 def check_can_run(model: str) -> None:

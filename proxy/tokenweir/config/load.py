@@ -211,12 +211,9 @@ def _backend(node: Node) -> BackendOptions:
     if "url" in members:
         return _upstream(node)
     options = node.build(EngineOptions)
-    try:
-        if not hub_source(options.model):
-            options.model = str(members["model"][1].read(Path))
-        check_can_run(options.model)
-    except ValueError as error:
-        raise members["model"][1].error(str(error)) from None
+    options.model = _model(members["model"][1])
+    if options.draft not in ("auto", "off"):
+        options.draft = _model(members["draft"][1])
     if options.chat_template and not os.path.isfile(options.chat_template):
         raise members["chat_template"][1].error("must be the path of a file with a Jinja template")
     if options.mmproj not in ("auto", "off"):
@@ -225,6 +222,15 @@ def _backend(node: Node) -> BackendOptions:
         given = entry.members()["model"][1] if entry.is_mapping else entry
         options.adapters[name].model = _gguf_file(given)
     return options
+
+
+def _model(node: Node) -> str:
+    try:
+        name: str = node.read(str)
+        check_can_run(name := name if hub_source(name) else str(node.read(Path)))
+    except ValueError as error:
+        raise node.error(str(error)) from None
+    return name
 
 
 def _gguf_file(node: Node) -> str:

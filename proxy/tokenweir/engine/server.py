@@ -48,6 +48,9 @@ class Api:
             if self._service.watchdog.is_stuck:
                 return _json_response({"status": "stuck"}, 503)
             return _json_response({"status": "ok"})
+        if http.path == "/figures":
+            is_generator = isinstance(self._service, Generator)
+            return _json_response(self._service.figures() if is_generator else {})
         size = _BYTES_A_REQUEST + _BYTES_A_BODY_BYTE * (http.content_length or 0)
         try:
             with self._clients.admit(http.headers.get(CLIENT_HEADER, ""), size) as client:

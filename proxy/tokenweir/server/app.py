@@ -8,6 +8,7 @@ from typing import Self
 from aiohttp import web
 
 from tokenweir.apis.endpoints import Target, classify
+from tokenweir.backends.engine_metrics import engine_metrics
 from tokenweir.backends.reports import health, upstream_metrics
 from tokenweir.backends.router import Router
 from tokenweir.config.model import Config
@@ -116,6 +117,8 @@ class App:
         if any(pool.holds_key for pool in self.router.pools.values()):
             origins.guard_held_key(self.config, request)
         sees_all = name is None or keys.by_name[name].all_metrics
-        theirs = await upstream_metrics(self.router, client) if sees_all else b""
+        theirs = b""
+        if sees_all:
+            theirs = await engine_metrics(self.router) + await upstream_metrics(self.router, client)
         ours = await self.services.hub.all_metrics() or self.services.metrics.render()
         return ours + theirs if sees_all or name is None else only_of_key(ours, name)

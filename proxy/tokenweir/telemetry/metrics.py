@@ -143,8 +143,12 @@ def only_of_key(rendered: bytes, key: str) -> bytes:
     families = list(text_string_to_metric_families(rendered.decode()))
     for family in families:
         family.samples = [each for each in family.samples if each.labels.get("key") == key]
-    own = generate_latest(_Families(family for family in families if family.samples))
+    own = render(families)
     return b"# These are this key's own series. A key with `all_metrics: true` sees all.\n" + own
+
+
+def render(families: list[Metric]) -> bytes:
+    return generate_latest(_Families(family for family in families if family.samples))
 
 
 class _Families(list[Metric]):

@@ -10,6 +10,8 @@ from aiohttp import web
 from tokenweir.apis.chat import DONE
 from tokenweir.engine.chat import Chat
 from tokenweir.engine.clients import Client
+from tokenweir.engine.drafting.draft_model import DraftModel
+from tokenweir.engine.drafting.loading import model_to_draft_with
 from tokenweir.engine.endpoints.choice import Part
 from tokenweir.engine.endpoints.generation import Generation, Order
 from tokenweir.engine.endpoints.prompts import MOST_PROMPTS, PromptReader
@@ -21,6 +23,7 @@ from tokenweir.engine.llama.model import Model
 from tokenweir.engine.llama.sizing import context_for_generating, measure_memory
 from tokenweir.engine.scheduling.sampling import BANNED, Sampling, recommended_sampling
 from tokenweir.engine.scheduling.scheduler import Reports, Scheduler
+from tokenweir.engine.scheduling.speculation import Speculation
 from tokenweir.net.event import Event
 from tokenweir.util.errors import Failure, Reject, StartupError
 
@@ -41,20 +44,30 @@ class Generator:
         self._grammars = Grammars(model.vocabulary)
         self._defaults = recommended_sampling(model)
         memory = measure_memory(model)
+        # Before the KV cache is sized by the memory that is left.
+        to_draft_with = model_to_draft_with(model)
         context = context_for_generating(model, memory)
+        drafter = DraftModel(context, to_draft_with) if to_draft_with else None
+        speculation = Speculation(context, memory.can_cut, model.options.draft != "off", drafter)
         self.layout = layout = context.layout
         self._prompts = PromptReader(model.vocabulary, layout.context, model.vocabulary.tokenize)
         # One wake-up a step. The event loop turns tokens into replies during the next one.
         self._scheduler = Scheduler(
-            context, memory.can_cut, lambda reports: loop.call_soon_threadsafe(_deliver, reports)
+            context,
+            memory.can_cut,
+            lambda reports: loop.call_soon_threadsafe(_deliver, reports),
+            speculation,
         )
-        self._scheduler.warm_up()
+        self.figures = self._scheduler.figures
         self.run = self._scheduler.run
         self.watchdog = self._scheduler.watchdog
         self.description = (
             f"context {layout.context}, cache {layout.capacity}, {layout.slots} slots, "
             f"{self._chat.format_name} tool calls"
         )
+        if drafter:
+            name = "its own head" if drafter.is_head else model.options.draft
+            self.description += f", drafts from {name}"
 
     def prepare(self, body: Json, endpoint: str) -> Order:
         """All that can refuse a request, and all that can take long. Any thread may call it."""
@@ -83,7 +96,9 @@ class Generator:
         if len(prompts) * (request.n or 1) > MOST_PROMPTS:
             message = f"n times the number of prompts must be at most {MOST_PROMPTS}"
             raise Reject(message, param="n")
-        return Order(request, prompts, self._sampling(request), guide, turn)
+        vocabulary, context = self._model.vocabulary, self.layout.context
+        predicted = request.prediction.tokens(vocabulary, context) if request.prediction else None
+        return Order(request, prompts, self._sampling(request), guide, turn, predicted)
 
     def count(self, body: Json, endpoint: str) -> int:
         """The tokens of a chat request's prompt, even one that is too long to answer."""

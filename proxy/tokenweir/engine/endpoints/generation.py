@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import itertools
+from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from tokenweir.engine.chat import Turn
 from tokenweir.engine.clients import Client
 from tokenweir.engine.endpoints.choice import Choice, Part, echo_scores
 from tokenweir.engine.endpoints.detokenizer import TextStream
+from tokenweir.engine.endpoints.prediction import count_accepted
 from tokenweir.engine.endpoints.prompts import Prompt
 from tokenweir.engine.endpoints.request import Request
 from tokenweir.engine.grammar.matcher import Guide
@@ -32,6 +34,7 @@ class Order:
     guide: Guide | None
     #: On chat.
     turn: Turn | None
+    prediction: "array[int] | None" = None
 
 
 class Generation:
@@ -59,6 +62,9 @@ class Generation:
         self._unheard: set[int] = set()
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in order.prompts)
         self._completion_tokens = self._cached_tokens = 0
+        #: The first choice's tokens, if there is a prediction to compare them with.
+        self._first_reply: list[int] = []
+        self._prediction_usage: dict[str, Any] = {}
         self._unstarted: Iterator[int] = iter(range(len(order.prompts) * self._n))
         # The others join the queue as these end, so that a huge request shuts no one out.
         self._start(layout.slots)
@@ -78,6 +84,7 @@ class Generation:
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            **self._prediction_usage,
         }
 
     async def next_part(self) -> Part:
@@ -93,6 +100,10 @@ class Generation:
         else:
             part = choice.take(job, progress)
         self._completion_tokens += choice.generated - counted
+        if job.prediction is not None and not index:
+            self._first_reply += progress.tokens
+            if part.finish_reason:
+                self._judge_prediction(job.prediction)
         if index in self._unheard:
             self._unheard.remove(index)
             part = self._open(part, job)
@@ -103,6 +114,13 @@ class Generation:
             del self._under_way[index]
             self._start(1)
         return part
+
+    def _judge_prediction(self, predicted: "array[int]") -> None:
+        accepted = count_accepted(predicted, self._first_reply)
+        self._prediction_usage["completion_tokens_details"] = {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": len(predicted) - accepted,
+        }
 
     def abandon(self) -> None:
         for _, job in self._under_way.values():
@@ -159,6 +177,7 @@ class Generation:
             scores_prompt=bool(request.echo) and request.alternatives is not None,
             salt=self._salt,
             client=self._client.name,
+            prediction=order.prediction,
         )
 
     def _hear(self, index: int, progress: Progress) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from tokenweir.engine.endpoints.prediction import Prediction
 from tokenweir.engine.foreign_fields import in_our_spelling, unsupported
 from tokenweir.engine.grammar.constraints import constraint_in
 from tokenweir.util.errors import Reject
@@ -61,6 +62,7 @@ class Request(msgspec.Struct):
     echo: bool | None = None
     cache_prompt: bool | None = None
     cache_salt: str | None = None
+    prediction: Prediction | None = None
 
     @property
     def limit(self) -> int | None:

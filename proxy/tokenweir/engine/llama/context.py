@@ -1,6 +1,7 @@
 """A llama.cpp context: tokens in, logits or embeddings out. One thread alone may use it."""
 
 import ctypes
+import time
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from llama_cpp import llama_cpp
 from numpy.typing import NDArray
 
 from tokenweir.engine.llama import bindings
+from tokenweir.engine.llama.kernels import row_kernel_switch
 from tokenweir.engine.llama.model import Model
 from tokenweir.engine.llama.thread_count import ThreadCount
 from tokenweir.util.errors import StartupError
@@ -28,6 +30,7 @@ _AT_INDEX = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
 _logits = bindings.bind("llama_get_logits", ctypes.c_void_p, ctypes.c_void_p)
 _best_logits = bindings.bind("llama_get_sampled_logits_ith", *_AT_INDEX)
 _best_tokens = bindings.bind("llama_get_sampled_candidates_ith", *_AT_INDEX)
+_states = bindings.bind("llama_get_embeddings_nextn", ctypes.c_void_p, ctypes.c_void_p)
 _embedding = bindings.bind("llama_get_embeddings_seq", *_AT_INDEX)
 
 
@@ -55,23 +58,43 @@ class Layout:
 
 
 class Context:
-    def __init__(self, model: Model, layout: Layout) -> None:
+    def __init__(self, model: Model, layout: Layout, drafts_for: "Context | None" = None) -> None:
+        """One that drafts for a context of the same model runs that model's multi-token head."""
         self.model = model
         self.layout = layout
-        self.handle = _create(model, layout)
+        self._is_head = drafts_for is not None and drafts_for.model is model
+        self.handle = _create(model, layout, self._is_head)
+        if drafts_for and self._is_head:
+            llama_cpp.llama_set_embeddings_nextn(drafts_for.handle, True, False)
+            llama_cpp.llama_set_embeddings_nextn(self.handle, True, True)
+        self._use_row_kernels = row_kernel_switch(self.handle)
+        self._states: list[NDArray[np.float32]] = []
+        self._step_size = 0
         self._memory = llama_cpp.llama_get_memory(self.handle)
         self._tokens, self._positions, self._ids = array("i"), array("i"), array("i")
         #: Where each token that will have logits stands in the step.
         self.outputs: list[int] = []
         self.threads = model.threads
         is_fixed = model.options.threads or model.threads == 1
-        self._thread_count = None if is_fixed else ThreadCount(model.threads)
+        self._thread_count: ThreadCount | None = None if is_fixed else ThreadCount(model.threads)
+        if drafts_for:
+            self._thread_count = drafts_for._thread_count
 
-    def add(self, sequence: int, position: int, tokens: Sequence[int], outputs: int) -> int:
+    def add(
+        self,
+        sequence: int,
+        position: int,
+        tokens: Sequence[int],
+        outputs: int,
+        states: NDArray[np.float32] | None = None,
+    ) -> int:
         """Put a sequence's next tokens in the coming step, with logits for the last `outputs`.
 
-        Returns the row of logits that the first of those will have.
+        Returns the row of logits that the first of those will have. A head takes a hidden state
+        with each token.
         """
+        if states is not None:
+            self._states.append(states)
         if not self._tokens:
             self.outputs = []
         row, count = len(self.outputs), len(tokens)
@@ -82,7 +105,7 @@ class Context:
         self.outputs.extend(range(end - outputs, end))
         return row
 
-    def start_step(self, must_repeat: bool = False) -> bool:
+    def start_step(self, must_repeat: bool = False, by_rows: bool = False) -> bool:
         """False if the cache had no room. A GPU works on after this returns.
 
         Fewer threads may round a sum otherwise, so a step that `must_repeat` has them all.
@@ -92,7 +115,8 @@ class Context:
             if (threads := self.model.threads if must_repeat else free) != self.threads:
                 llama_cpp.llama_set_n_threads(self.handle, threads, threads)
                 self.threads = threads
-        count = len(self._tokens)
+        self._use_row_kernels(by_rows)
+        count = self._step_size = len(self._tokens)
         wanted = np.zeros(count, np.int8)
         wanted[self.outputs] = 1
         ones = np.ones(count, np.int32)
@@ -106,10 +130,13 @@ class Context:
             "seq_id": id_lists.ctypes.data,
             "logits": wanted.ctypes.data,
         }
+        if self._states:
+            addresses["embd"] = (states := np.concatenate(self._states)).ctypes.data
+            self._states = [states]  # So that it lives until it has been read.
         for name, address in addresses.items():
             setattr(batch, name, ctypes.cast(address, type(getattr(batch, name))))
         status = llama_cpp.llama_decode(self.handle, batch)
-        del self._tokens[:], self._positions[:], self._ids[:]
+        del self._tokens[:], self._positions[:], self._ids[:], self._states[:]
         if status not in (0, _NO_ROOM):
             raise RuntimeError(
                 f"llama.cpp failed to decode ({status}): {bindings.failure_reason()}"
@@ -127,6 +154,21 @@ class Context:
             raise RuntimeError("the KV cache has no room for a step")
         self.finish_step()
 
+    def warm_up(self) -> float:
+        """Page the weights in and load GPU kernels. Returns what one token then takes."""
+        for size in (self.layout.step_tokens // 4, 8, 1, 1) if self.model.gpus else (1, 1):
+            self.add(0, 0, [0] * size, outputs=1)
+            began = time.perf_counter()
+            self.step()
+            seconds = time.perf_counter() - began
+            self.cut(0, 0)
+        return seconds
+
+    def states(self) -> NDArray[np.float32]:
+        """What a multi-token head takes: a row for each token, or in the head for each output."""
+        rows = len(self.outputs) if self._is_head else self._step_size
+        return bindings.view(_states(self.handle), (rows, self.model.width), np.float32)
+
     def logits(self) -> NDArray[np.float32]:
         """A row for each output, good until the next step. Shortlisted rows hold nothing."""
         shape = (len(self.outputs), self.model.vocabulary.size)
@@ -141,8 +183,7 @@ class Context:
         return tokens[rows, :SHORTLIST], logits[rows, :SHORTLIST]
 
     def embedding(self, sequence: int) -> NDArray[np.float32]:
-        width = llama_cpp.llama_model_n_embd_out(self.model.handle)
-        return bindings.view(_embedding(self.handle, sequence), (width,), np.float32)
+        return bindings.view(_embedding(self.handle, sequence), (self.model.width,), np.float32)
 
     def copy(self, source: int, target: int) -> None:
         """The two then share the cells; nothing is copied."""
@@ -180,7 +221,7 @@ def _address(state: NDArray[np.uint8]) -> Any:
     return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 
-def _create(model: Model, layout: Layout) -> llama_cpp.llama_context_p:
+def _create(model: Model, layout: Layout, is_head: bool) -> llama_cpp.llama_context_p:
     options, settings = model.options, llama_cpp.llama_context_default_params()
     # One cache for all, so that sequences can share cells and a long one can borrow room.
     settings.kv_unified = True
@@ -196,6 +237,8 @@ def _create(model: Model, layout: Layout) -> llama_cpp.llama_context_p:
     settings.embeddings, settings.pooling_type = model.embeds, model.pooling
     settings.op_offload = bool(model.gpus)
     settings.no_perf = True
+    if is_head:
+        settings.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
     handle: llama_cpp.llama_context_p = llama_cpp.llama_init_from_model(model.handle, settings)
     if not handle:
         raise StartupError(

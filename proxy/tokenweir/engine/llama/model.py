@@ -8,6 +8,7 @@ from llama_cpp import llama_cpp
 
 from tokenweir.config.engine import EngineOptions
 from tokenweir.engine.llama import bindings, hardware
+from tokenweir.engine.llama.draft_head import has_draft_head
 from tokenweir.engine.llama.vocabulary import Vocabulary
 from tokenweir.util.errors import StartupError
 
@@ -20,7 +21,10 @@ class Model:
         self.gpus = _choose_gpus(options)
         self.threads = options.threads or hardware.cpu_cores()
         self._gpu_layers = -1 if options.gpu_layers == "auto" else options.gpu_layers
+        #: Whether its own multi-token head is loaded, to draft with.
+        self.has_head = options.draft == "auto" and has_draft_head(path)
         self.handle = self._load(path)
+        self.width = llama_cpp.llama_model_n_embd_out(self.handle)
         self.vocabulary = Vocabulary(self.handle)
         self.trained_context = llama_cpp.llama_model_n_ctx_train(self.handle)
         #: How far back a sliding window reaches; 0 without one.
@@ -42,6 +46,7 @@ class Model:
         self._devices = (ctypes.c_void_p * room)(*(gpu.handle for gpu in self.gpus))
         self._shares = (ctypes.c_float * room)(*filter(None, options.gpu_split))
         settings.devices = ctypes.addressof(self._devices)
+        settings.load_mtp = self.has_head
         settings.tensor_split = self._shares
         settings.split_mode = getattr(llama_cpp, f"LLAMA_SPLIT_MODE_{options.split_mode.upper()}")
         settings.n_gpu_layers = self._gpu_layers if self.gpus else 0

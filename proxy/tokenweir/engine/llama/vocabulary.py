@@ -102,6 +102,10 @@ class Vocabulary:
         """The tokens of a text to embed, between whichever special ones the model wants."""
         return self._tokenize(text, add_special=True, parse_special=False)
 
+    def tokenize_reply(self, text: str) -> list[int]:
+        """The tokens in which a model would likely write this text."""
+        return [t for part in self._sections(text) for t in self._tokenize_continuation(part)]
+
     def _tokenize_continuation(self, text: str) -> list[int]:
         """SentencePiece puts a space before a text, so a line break goes first to take it."""
         lead, tokens = self._tokenize("\n"), self._tokenize("\n" + text)

@@ -1,5 +1,6 @@
 """What the event loop and the generating thread tell each other."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -40,6 +41,8 @@ class Job:
     salt: object = None
     #: Clients take turns.
     client: str = ""
+    #: What the client expects the reply to be, to draft from.
+    prediction: "array[int] | None" = None
 
     #: These two are filled in before the first report. The first token has no score.
     prompt_scores: list[Score] = field(default_factory=list)

@@ -27,6 +27,8 @@ class Lane:
     is_busy: bool = False
     #: Lengths at which a step must end, so that others can branch off there.
     pauses: set[int] = field(default_factory=set)
+    #: The sequence that keeps a recurrent state as it was before the step's draft.
+    checkpoint: int | None = None
 
     @property
     def pending(self) -> int:
@@ -137,6 +139,35 @@ class PrefixCache:
         else:
             self._keep(lane)
 
+    def renumber(self, lane: Lane, shortlisting: bool) -> None:
+        """Move a busy lane to an id whose logits the device shortlists, or to one of the others."""
+        new_id = self._free_shortlisting_ids.pop() if shortlisting else self._take_id()
+        self._context.copy(lane.id, new_id)
+        self._shared[new_id] = self._shared[:, new_id] = self._shared[lane.id].copy()
+        self._free(lane.id)
+        lane.id = new_id
+
+    def checkpoint(self, lane: Lane) -> None:
+        """Before a draft. A recurrent state has no other way back from a wrong one."""
+        if not self.can_cut:
+            lane.checkpoint = self._take_id()
+            self._context.copy(lane.id, lane.checkpoint)
+
+    def settle(self, lane: Lane, count: int, is_all: bool) -> bool:
+        """Keep only `count` tokens of a step with a draft. False if it could keep none."""
+        if lane.checkpoint is not None and not is_all:
+            self._context.cut(lane.id, 0)
+            self._context.copy(lane.checkpoint, lane.id)
+        elif not is_all:
+            self._context.cut(lane.id, lane.held + count)
+        self.drop_checkpoint(lane)
+        return is_all or self.can_cut
+
+    def drop_checkpoint(self, lane: Lane) -> None:
+        if lane.checkpoint is not None:
+            self._free(lane.checkpoint)
+            lane.checkpoint = None
+
     def keep_copy(self, lane: Lane) -> None:
         """Keep the lane as it is now. A recurrent state has no other way back to this point."""
         copy = Lane(self._take_id(), lane.tokens, lane.salt)
@@ -200,8 +231,11 @@ class PrefixCache:
         self._shared[lane.id] = self._shared[:, lane.id] = shared
 
     def _drop(self, lane: Lane) -> None:
-        self._context.cut(lane.id, 0)
         self.used -= lane.held - int(self._shared[lane.id].max())
-        self._shared[lane.id] = self._shared[:, lane.id] = 0
-        is_shortlisting = lane.id < self._shortlisting
-        (self._free_shortlisting_ids if is_shortlisting else self._free_ids).add(lane.id)
+        self._free(lane.id)
+
+    def _free(self, lane_id: int) -> None:
+        self._context.cut(lane_id, 0)
+        self._shared[lane_id] = self._shared[:, lane_id] = 0
+        is_shortlisting = lane_id < self._shortlisting
+        (self._free_shortlisting_ids if is_shortlisting else self._free_ids).add(lane_id)

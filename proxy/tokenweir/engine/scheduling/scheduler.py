@@ -1,19 +1,17 @@
 """Continuous batching: one thread owns the context and advances every request in each step."""
 
 import collections
-import itertools
 import queue
-import time
 from collections.abc import Callable
 from typing import NoReturn
 
 from tokenweir.engine.llama.context import Context
 from tokenweir.engine.scheduling import fairness
 from tokenweir.engine.scheduling.job import Job, Progress
-from tokenweir.engine.scheduling.planner import Piece, Planner
 from tokenweir.engine.scheduling.prefix_cache import Lane, Lookup, PrefixCache
-from tokenweir.engine.scheduling.sampling import sample_shortlists
 from tokenweir.engine.scheduling.sequence import Sequence
+from tokenweir.engine.scheduling.speculation import Speculation
+from tokenweir.engine.scheduling.stepper import Stepper
 from tokenweir.engine.scheduling.watchdog import Watchdog
 
 Reports = list[tuple[Job, Progress]]
@@ -26,12 +24,18 @@ _TURNS_A_SWEEP = 32
 
 
 class Scheduler:
-    def __init__(self, context: Context, can_cut: bool, send: Callable[[Reports], object]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        can_cut: bool,
+        send: Callable[[Reports], object],
+        speculation: Speculation,
+    ) -> None:
         """`send` gets each step's reports, and must not keep the next step waiting."""
         self._context = context
         self._layout = context.layout
         self._cache = PrefixCache(context, can_cut)
-        self._planner = Planner(context.layout)
+        self._speculation = speculation
         self._send = send
         self._reports: Reports = []
         #: None only wakes the thread, when a slow grammar has caught up.
@@ -41,10 +45,16 @@ class Scheduler:
         self._running: list[Sequence] = []
         #: Those that did not fit in the cache, since when nothing has left it.
         self._too_big: set[Sequence] = set()
-        self._rests = fairness.Rests()
         self._turns = 0
         self._is_idle = True
         self.watchdog = Watchdog(self._has_work, on_gpu=bool(context.model.gpus))
+        self._stepper = Stepper(
+            context,
+            self._cache,
+            speculation,
+            announce=self.watchdog.note_step,
+            wake=lambda: self._arrivals.put(None),
+        )
 
     def _has_work(self) -> bool:
         return not (self._is_idle and self._arrivals.empty())
@@ -52,13 +62,18 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         self._arrivals.put(job)
 
-    def warm_up(self) -> None:
-        """The first steps page the weights in and load GPU kernels; no request should pay that."""
-        sizes = (self._layout.step_tokens // 4, 8, 1) if self._context.model.gpus else (1,)
-        for position, size in zip(itertools.accumulate((0, *sizes)), sizes, strict=False):
-            self._context.add(0, position, [0] * size, outputs=1)
-            self._context.step()
-        self._context.cut(0, 0)
+    def figures(self) -> dict[str, object]:
+        """For `backends/engine_metrics.py`. Any thread may ask."""
+        return {
+            "draft_tokens": dict(self._speculation.drafted),
+            "accepted_draft_tokens": dict(self._speculation.accepted),
+            "running_sequences": len(self._running),
+            "waiting_sequences": sum(map(len, list(self._waiting.by_client.values()))),
+            "cache_tokens": self._cache.used,
+            "cache_capacity_tokens": self._layout.capacity,
+            "host_cache_bytes": self._cache.host.size,
+            "threads": self._context.threads,
+        }
 
     def run(self) -> NoReturn:
         while True:
@@ -82,7 +97,7 @@ class Scheduler:
         if self._waiting:
             self._admit()
         if ready := [each for each in self._running if not each.following]:
-            self._step(self._rests.awake(ready))
+            self._step(ready)
         else:
             self._is_idle = bool(self._running) or not self._waiting
         if self._reports:
@@ -164,6 +179,7 @@ class Scheduler:
         lane = cache.open(sequence.tokens, job.salt, found.ready, sequence.shortlisted)
         lane.pauses = self._pauses(sequence, found)
         sequence.start_turn(lane)
+        self._speculation.start(sequence)
         if job.cached_tokens is None:
             job.cached_tokens = min(found.ready.length, len(job.prompt))
         self._waiting.remove(sequence)
@@ -191,68 +207,9 @@ class Scheduler:
         return pauses
 
     def _step(self, ready: list[Sequence]) -> None:
-        context, cache = self._context, self._cache
-        pieces = self._planner.plan(ready)
-        size = sum([count for _, count in pieces])
-        if not cache.make_room(size):
-            return self._send_back_newest()
-        rows = []
-        for sequence, count in pieces:
-            lane = sequence.lane
-            end = lane.held + count
-            is_scoring = sequence.job.scores_prompt and sequence.unscored
-            outputs = count if is_scoring else int(end == len(lane.tokens))
-            rows.append(context.add(lane.id, lane.held, lane.tokens[lane.held : end], outputs))
-        self.watchdog.note_step(size)
-        began = time.perf_counter()
-        if not context.start_step(any(each.is_seeded for each, _ in pieces)):
-            # Some kind of memory counts its cells differently than we do.
-            return None if cache.forget_idle() else self._send_back_newest()
-        host_seconds = collections.defaultdict[str, float](float)
-        for sequence, _ in pieces:
-            if sequence.guide:
-                since = time.thread_time()
-                sequence.guide.prepare()
-                host_seconds[sequence.client] += time.thread_time() - since
-        context.finish_step()
-        model_seconds = max(0, time.perf_counter() - began - sum(host_seconds.values()))
-        cache.used += size
-        self._advance(pieces, rows, host_seconds)
-        cache.host.note_speed(size, model_seconds)
-        self._planner.note_speed(size, time.perf_counter() - began)
-        return self._rests.note_step(model_seconds, host_seconds)
-
-    def _advance(
-        self, pieces: list[Piece], rows: list[int], host_seconds: dict[str, float]
-    ) -> None:
-        context = self._context
-        logits = context.logits()
-        advanced: list[tuple[Sequence, Progress]] = []
-        shortlisted: dict[int, Sequence] = {}
-        for (sequence, count), row in zip(pieces, rows, strict=True):
-            lane = sequence.lane
-            since = 0.0 if sequence.shortlisted else time.thread_time()
-            if sequence.job.scores_prompt and sequence.unscored:
-                sequence.score_prompt(logits[row : row + count], lane.held)
-                row += count - 1
-            sequence.note_computed(count)
-            if lane.held < len(lane.tokens):
-                if lane.held in lane.pauses and not self._cache.can_cut:
-                    self._cache.keep_copy(lane)
-            elif sequence.shortlisted:
-                shortlisted[row] = sequence
-            elif progress := sequence.sample(logits[row], row):
-                advanced.append((sequence, progress))
-            elif sequence.following:
-                sequence.following.add_done_callback(lambda _: self._arrivals.put(None))
-            if not sequence.shortlisted:
-                host_seconds[sequence.client] += time.thread_time() - since
-        if shortlisted:
-            sequences = shortlisted.values()
-            samplers, may_end = [s.sampler for s in sequences], [s.may_end for s in sequences]
-            drawn = sample_shortlists(context, list(shortlisted), samplers, may_end)
-            advanced += [(s, s.accept(token)) for s, token in zip(sequences, drawn, strict=True)]
-        for sequence, progress in advanced:
+        if (advanced := self._stepper.step(ready)) is None:
+            self._send_back_newest()
+        for sequence, progress in advanced or ():
             self._report(sequence, progress)
 
     def _report(self, sequence: Sequence, progress: Progress) -> None:
@@ -269,14 +226,15 @@ class Scheduler:
 
     def _send_back(self, sequence: Sequence) -> None:
         """Its tokens stay cached for as long as the others leave room for them."""
-        self._release(sequence)
+        self._release(sequence, is_done=False)
         self._waiting.put_back(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
-        self._release(sequence)
+        self._release(sequence, is_done=True)
         sequence.close()
 
-    def _release(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence, is_done: bool) -> None:
         self._running.remove(sequence)
+        self._speculation.stop(sequence, is_done)
         self._cache.close(sequence.lane)
         self._too_big.clear()

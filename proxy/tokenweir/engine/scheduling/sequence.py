@@ -24,6 +24,7 @@ class Sequence:
     tokens: "array[int]"
     sampler: Sampler
     #: Whether the device's shortlist is all that this needs of the logits.
+    can_be_shortlisted: bool
     shortlisted: bool
 
     def __init__(self, job: Job, context: Context) -> None:
@@ -37,6 +38,7 @@ class Sequence:
         self.awaited = Match()
         #: The tokens that a slow grammar forces next. The sequence sits out until they are known.
         self.following: Future[list[int]] | None = None
+        self.undrafted_steps = 0
         self._context = context
         self._unreported_score: Score | None = None
         self._ends = context.model.vocabulary.end_tokens
@@ -77,6 +79,11 @@ class Sequence:
         return self._reported > len(self.job.prompt)
 
     @property
+    def room_to_draft(self) -> int:
+        """The token that is drawn after a whole draft must fit too."""
+        return self._most - len(self.tokens) - 1
+
+    @property
     def unscored(self) -> int:
         """How many of the prompt's tokens are still owed a logprob."""
         job = self.job
@@ -93,7 +100,7 @@ class Sequence:
         self.tokens = array("i", job.prompt)
         self.sampler = Sampler(self._context, job.sampling, job.prompt)
         self.guide = guide = job.guide and job.guide.copy()
-        self.shortlisted = (
+        self.shortlisted = self.can_be_shortlisted = (
             self._context.layout.shortlisting_ids > 0
             and self.sampler.can_use_shortlist
             and guide is None

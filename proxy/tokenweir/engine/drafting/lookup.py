@@ -1,0 +1,135 @@
+"""Drafts that need no model: find the reply's last tokens in a text, and copy what follows."""
+
+import bisect
+import itertools
+from array import array
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenweir.engine.drafting.draft import Draft, Source
+
+# A longer match is likelier to go on. Each band of lengths starts from a usual chance, which
+# weighs as much as a few of the reply's own outcomes.
+_BANDS = (2, 3, 4, 6, 8, 12, 20, 40)
+_USUAL_CHANCES = (0.2, 0.35, 0.5, 0.62, 0.72, 0.82, 0.89, 0.93, 0.96)
+_USUAL_WEIGHT, _MOST_WEIGHT = 6, 64
+_HOPELESS = 0.1
+_LONGEST_SEARCHED = 16
+# A match of this length is a copy under way. One that breaks off at an edit mostly resumes
+# within a few tokens, so a match there counts as longer than it is.
+_COPYING, _LONGEST_EDIT, _RESUMED_BONUS = 6, 12, 8
+_REMEMBERED_TOKENS, _REMEMBERED_OWNERS, _PROMPT_TAIL = 2**15, 256, 4
+_END_OF_REPLY = -1
+
+
+class Text(NamedTuple):
+    source: Source
+    tokens: "array[int]"
+
+
+class Lookup:
+    """Follows one reply. It learns from every token, drafted or not, how far to trust a match."""
+
+    def __init__(self, tokens: "array[int]", prompt_length: int, others: list[Text]) -> None:
+        """`tokens` is the prompt, to which the reply is appended."""
+        self._tokens = tokens
+        self._texts = [*others, Text("request", tokens)]
+        self._seen = prompt_length
+        self._chances = list(_USUAL_CHANCES)
+        self._weights = [_USUAL_WEIGHT] * len(_USUAL_CHANCES)
+        #: The match: its text, the place of the token that it expects next, and its length.
+        self._text, self._place, self._length = self._texts[-1], 0, 0
+        #: Where a copy broke off, and how long the reply was then.
+        self._left: tuple[Text, int, int] | None = None
+        for text in others:
+            if text.source == "prediction":
+                self._text, self._length = text, _RESUMED_BONUS
+
+    def follow(self) -> bool:
+        """Take in the reply's new tokens. True if a `search` may find a better match."""
+        tokens, text = self._tokens, self._text.tokens
+        for at in range(self._seen, len(tokens)):
+            if not self._length:
+                break
+            is_right = self._place < len(text) and text[self._place] == tokens[at]
+            band = bisect.bisect_right(_BANDS, self._length)
+            self._weights[band] = weight = min(self._weights[band] + 1, _MOST_WEIGHT)
+            self._chances[band] += (is_right - self._chances[band]) / weight
+            if is_right:
+                self._place += 1
+                self._length += 1
+            else:
+                if self._length >= _COPYING:
+                    self._left = (self._text, self._place, at)
+                self._length = 0
+        self._seen = len(tokens)
+        return self._length < _LONGEST_SEARCHED
+
+    def search(self) -> None:
+        tokens = self._tokens
+        for text in self._texts:
+            place, length = _longest_match(text.tokens, 0, len(text.tokens) - 1, tokens)
+            if length > self._length:
+                self._text, self._place, self._length = text, place, length
+        if self._left and len(tokens) - self._left[2] <= _LONGEST_EDIT:
+            text, start, _ = self._left
+            end = min(start + _LONGEST_EDIT, len(text.tokens) - 1)
+            place, length = _longest_match(text.tokens, start, end, tokens, prefers=0)
+            if length and length + _RESUMED_BONUS > self._length:
+                self._text, self._place, self._length = text, place, length + _RESUMED_BONUS
+
+    def draft(self, most: int) -> Draft:
+        draft, chance = Draft(self._text.source, [], []), 1.0
+        ahead = self._text.tokens[self._place : self._place + most] if self._length else ()
+        # A match that runs into the reply's own end is a loop, and would go round again.
+        following = itertools.cycle(ahead) if self._text.tokens is self._tokens else ahead
+        for length, token in zip(range(self._length, self._length + most), following, strict=False):
+            chance *= self._chances[bisect.bisect_right(_BANDS, length)]
+            if chance < _HOPELESS or token < 0:
+                break
+            draft.tokens.append(token)
+            draft.chances.append(chance)
+        return draft
+
+
+def _longest_match(
+    text: "array[int]", start: int, end: int, tokens: "array[int]", prefers: int = -1
+) -> tuple[int, int]:
+    """The place after the longest match of the end of `tokens`, and its length.
+
+    Its last token lies between `start` and `end`. Of equals, `prefers` picks the first or last.
+    """
+    values = np.frombuffer(text, np.int32)
+    places = (values[start:end] == tokens[-1]).nonzero()[0]
+    if not len(places):
+        return 0, 0
+    places += start
+    length = 1
+    while length < min(_LONGEST_SEARCHED, len(tokens)):
+        longer = places[values.take(places - length, mode="clip") == tokens[-1 - length]]
+        if not len(longer):
+            break
+        places, length = longer, length + 1
+    return int(places[prefers]) + 1, length
+
+
+class EarlierReplies:
+    """Each owner's latest replies, end to end."""
+
+    def __init__(self) -> None:
+        #: The owner that was last served comes last.
+        self._by_owner: dict[Hashable, array[int]] = {}
+
+    def of(self, owner: Hashable) -> "array[int] | None":
+        return self._by_owner.get(owner)
+
+    def add(self, owner: Hashable, tokens: "array[int]", prompt_length: int) -> None:
+        # A new array, since running replies hold places in the old one.
+        joined = self._by_owner.pop(owner, array("i"))
+        joined = joined + tokens[max(0, prompt_length - _PROMPT_TAIL) :]
+        joined.append(_END_OF_REPLY)
+        self._by_owner[owner] = joined[-_REMEMBERED_TOKENS:]
+        if len(self._by_owner) > _REMEMBERED_OWNERS:
+            del self._by_owner[next(iter(self._by_owner))]

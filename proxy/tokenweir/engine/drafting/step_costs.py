@@ -1,0 +1,120 @@
+"""How long a step of each size takes on this machine, learnt from the steps themselves.
+
+A size that has seldom been tried is taken to be a little cheaper than it looks. So it gets tried
+whenever it might be the best choice, and no separate calibration is needed.
+"""
+
+import copy
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Above this many tokens, tiled kernels always beat those that go row by row.
+_MOST_BY_ROWS = 12
+# Tiles are four tokens wide, and an odd rest costs about as much as a whole one.
+_TILE = 4
+#: The factor on a cost that has been measured 0, 1, 2 and more times.
+_HOPE = (0.85, 0.85, 0.93, 1.0)
+# Beyond the largest size measured, a cost is taken to grow with this power of the size.
+_GROWTH = 0.4
+_STEPS_TO_FORGET_ONE = 256
+_LEARNING_RATE = 0.25
+
+
+class Estimate(NamedTuple):
+    #: By the number of tokens in the step.
+    seconds: NDArray[np.float64]
+    #: For each size, whether the CPU's row-by-row kernels are the quicker.
+    by_rows: NDArray[np.bool_]
+
+
+def usual_costs(most: int, on_gpu: bool) -> Estimate:
+    """For a step whose size must not depend on what ran before. One token takes 1."""
+    sizes = np.arange(most + 1)
+    seconds = 1.05 + 0.03 * sizes if on_gpu else 2 + 0.25 * np.ceil(sizes / _TILE) * _TILE
+    seconds[:2] = 1
+    return Estimate(seconds, np.zeros(most + 1, np.bool_))
+
+
+class _Curve:
+    """The costs under one set of conditions. A cost is its shape times the machine's pace."""
+
+    def __init__(self, most: int, has_row_kernels: bool) -> None:
+        self._sizes = np.arange(most + 1)
+        self._has_row_kernels = has_row_kernels
+        self._pace = 1.0
+        #: For a size and kind of kernel, its shape and times measured. The stalest comes first.
+        self._measured: dict[tuple[int, bool], tuple[float, int]] = {}
+        self._last = (0, False)
+        self._steps = 0
+
+    def as_a_guess(self) -> "_Curve":
+        guess = copy.copy(self)
+        guess._measured = {key: (shape, 0) for key, (shape, _) in self._measured.items()}
+        return guess
+
+    def note(self, size: int, by_rows: bool, seconds: float) -> None:
+        key, found = (size, by_rows), seconds / self._pace
+        shape, times = self._measured.pop(key, (found, 0))
+        if times < len(_HOPE) - 1:
+            # Whatever disturbs a step makes it slower, so the quickest of a few is the truest.
+            shape = min(shape, found) if times else found
+        else:
+            change = min(found / shape, 1.5) ** _LEARNING_RATE
+            if key == self._last:
+                self._pace *= change
+            else:
+                shape *= change
+        self._measured[key], self._last = (shape, min(times + 1, len(_HOPE) - 1)), key
+        self._steps += 1
+        if self._steps % _STEPS_TO_FORGET_ONE == 0:
+            # A size that was measured at a bad moment would never be tried again.
+            shape, _ = self._measured.pop(stalest := next(iter(self._measured)))
+            if stalest[0] == 1:
+                self._measured[stalest] = (shape, 0)
+
+    def estimate(self) -> Estimate:
+        tiled = self._shapes(by_rows=False)
+        rows = np.full(len(tiled), math.inf)
+        if self._has_row_kernels:
+            rows[2 : _MOST_BY_ROWS + 1] = self._shapes(by_rows=True)[2 : _MOST_BY_ROWS + 1]
+        return Estimate(np.minimum(tiled, rows) * self._pace, rows < tiled)
+
+    def _shapes(self, by_rows: bool) -> NDArray[np.float64]:
+        known = sorted(
+            (size, *each)
+            for (size, kind), each in self._measured.items()
+            if kind == by_rows or size == 1
+        )
+        sizes, shapes, times = (list(column) for column in zip(*known, strict=True))
+        wanted = self._sizes
+        if not by_rows:
+            wanted = np.where(wanted > 2 * _TILE, -(-wanted // _TILE) * _TILE, wanted)
+        guessed: NDArray[np.float64] = np.interp(wanted, sizes, shapes)
+        guessed *= np.maximum(wanted / sizes[-1], 1) ** _GROWTH * _HOPE[0]
+        guessed[sizes] = np.multiply(shapes, np.take(_HOPE, times))
+        return guessed
+
+
+class StepCosts:
+    """A curve for each number of threads and each doubling of the tokens to attend to."""
+
+    def __init__(self, most: int, has_row_kernels: bool, seconds_for_one: float) -> None:
+        self._curve = _Curve(most, has_row_kernels)
+        self._curve.note(1, False, seconds_for_one)
+        self._curves: dict[tuple[int, int], _Curve] = {}
+
+    def estimate(self, threads: int, depth: int) -> Estimate:
+        return self._under(threads, depth).estimate()
+
+    def note(self, threads: int, depth: int, size: int, by_rows: bool, seconds: float) -> None:
+        self._under(threads, depth).note(size, by_rows, seconds)
+
+    def _under(self, threads: int, depth: int) -> _Curve:
+        conditions = (threads, (depth // 512).bit_length())
+        if conditions not in self._curves:
+            self._curves[conditions] = self._curve.as_a_guess()
+        self._curve = self._curves[conditions]
+        return self._curve

@@ -19,7 +19,7 @@ test-interop: .venv/dev.installed $(INTEROP:%=.tools/%.installed) browser
 	$(BIN)/python -m pytest -m 'not granite' tests/interop $(ARGS)
 
 # The agents and their SDKs on the embedded engine, with a real model that calls tools.
-test-granite: .venv/dev.installed .tools/agents.installed .tools/agent-sdks.installed .tools/granite.gguf
+test-granite: .venv/dev.installed .tools/agents.installed .tools/agent-sdks.installed
 	$(BIN)/python -m pytest -m granite tests/interop $(ARGS)
 
 # The oldest release that pyproject.toml allows of each library, on tests that use every one.
@@ -163,9 +163,5 @@ browser:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/converter" --channel conda-forge \
 		python=3.11 pytorch-cpu=2.13 transformers=5.17 sentencepiece=0.2
 	@touch $@
-
-.tools/granite.gguf: | .venv/dev.installed .tools/converter.installed
-	$(BIN)/python tests/interop/agent_clients/convert_granite.py .tools/converter/bin/python $@.partial
-	mv $@.partial $@
 
 environment = $(PYTHON) -m venv .tools/$(1) && .tools/$(1)/bin/pip install --quiet --no-compile $(2)

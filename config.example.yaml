@@ -5,10 +5,10 @@ listen:
   port: 8000
 
 backends:
-  # `model` runs a model here: a GGUF file, hf:OWNER/REPO/FILE.gguf, or a Llama-architecture
-  # safetensors repo or folder, which is converted once.
+  # `model` runs a model here: a GGUF file, hf:OWNER/REPO:Q4_K_M, a huggingface.co link, or a
+  # safetensors repo or folder of Llama or Granite, which is converted once.
   local:
-    model: hf:HuggingFaceTB/SmolLM2-360M-Instruct
+    model: hf:ibm-granite/granite-4.0-350m
     gpu_layers: auto # every layer on the GPU, if the build has one
 
   # `url` forwards to a server that you already have. With more than one backend, a request goes

@@ -8,7 +8,7 @@ import uvloop
 import yaml
 from hypothesis import settings
 
-from harness import SMALL_MODEL, Upstream, client_for
+from harness import SMALL_MODEL, TOOL_MODEL, Upstream, client_for
 from running_command import serve  # noqa: F401 (a fixture)
 from tokenweir.backends.client.http_client import HttpClient
 from tokenweir.config.load import load_config
@@ -124,6 +124,13 @@ def small_gguf():
     from tokenweir.engine.weights.download import gguf_for
 
     return gguf_for(SMALL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def granite_gguf():
+    from tokenweir.engine.weights.download import gguf_for
+
+    return gguf_for(TOOL_MODEL)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from aiohttp import web
 from yarl import URL
 
 SMALL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+TOOL_MODEL = "hf:ibm-granite/granite-4.0-350m"
 EMBEDDING_MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"
 CHAT = "/v1/chat/completions"
 REQUEST = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}

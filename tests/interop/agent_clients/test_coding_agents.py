@@ -112,8 +112,8 @@ def test_the_local_fallback_in_the_docs_stands_in_for_a_hosted_api(agent, tmp_pa
 
 
 @pytest.mark.granite
-def test_a_context_too_small_for_its_prompt_is_a_clear_error(agent, tool, tmp_path):
-    backend = {"model": str(tool("granite.gguf")), "context": 4096}
+def test_a_context_too_small_for_its_prompt_is_a_clear_error(agent, granite_gguf, tmp_path):
+    backend = {"model": str(granite_gguf), "context": 4096}
     (config := tmp_path / "config.yaml").write_text(json.dumps({"backends": {"local": backend}}))
     (run,) = agent.run(["Hello."], serve=[config]).runs
     words = "ran out of room" if isinstance(agent, Codex) else "(limit 4096)"

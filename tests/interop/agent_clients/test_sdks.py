@@ -57,5 +57,5 @@ def test_the_recipes_in_the_docs_work(python):
 
 
 @pytest.mark.granite
-def test_each_finishes_a_tool_loop_on_the_engine(python, tool):
-    run_loops(python, serve=["--model", tool("granite.gguf")])
+def test_each_finishes_a_tool_loop_on_the_engine(python, granite_gguf):
+    run_loops(python, serve=["--model", granite_gguf])

@@ -78,11 +78,16 @@ def usual_path(endpoint: Endpoint) -> str:
 @functools.lru_cache(maxsize=256)
 def classify(method: str, raw_path: str) -> Target:
     path = posixpath.normpath("/" + unquote(raw_path).lstrip("/"))
+    if path.startswith("/v1/v1/") and not path.startswith("/v1/v1/v1/"):
+        # Anthropic's SDK adds /v1 to a base URL that has it already.
+        return classify(method, quote(path[3:]))
     folded = re.sub(r";[^/]*", "", path).lower().rstrip("/")
     bare = re.sub(r"^/v\d+(?=/)", "", folded)
     if method in ("GET", "HEAD"):
         if folded in ("/v1/models", "/models") or folded.startswith("/v1/models/"):
             return Target("models", path, raw_path)
+        if folded.startswith("/models/") and folded != "/models/sse":  # That is llama-server's.
+            return Target("models", f"/v1{path}", quote(f"/v1{path}", safe="/:"))
     elif method not in ("OPTIONS", "DELETE"):
         if endpoint := _BY_BARE_PATH.get(folded) or _BY_PATH.get(bare):
             return Target(endpoint, folded, folded)

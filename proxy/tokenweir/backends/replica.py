@@ -282,7 +282,7 @@ class Replica:
         patience: float | None = None,
     ) -> UpstreamResponse:
         self.add_own_headers(sent)
-        url = self.address.join(path, query)
+        url = self.address.join(path, query, self._dialect in (None, "llamacpp"))
         try:
             answer = await self._connection.request(method, url, sent, body, patience)
         except Exhausted:

@@ -18,6 +18,9 @@ _ENDPOINT = re.compile(
     r"/((chat/)?completions|responses|messages(/count_tokens)?|models|embeddings|rerank"
     r"|audio/(speech|transcriptions|translations))$"
 )
+# What a client sends without /v1 when its base URL has none. The rest is at a server's root.
+_UNDER_BASE = re.compile(r"/(chat|responses|messages|audio|images|moderations)(/|$)|/models$")
+_ALSO_NATIVE = ("/completions", "/embeddings")
 _DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)")
 _DATED_VERSION = re.compile(r"(?:^|&)api-version=(\d{4}-\d\d-\d\d)")
 
@@ -82,13 +85,16 @@ class Address:
         return bool(has_its_path) or hosts.is_azure(self.url)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019 (an address is a small value)
-    def join(self, path: str, query: str = "") -> URL:
+    def join(self, path: str, query: str = "", has_native_paths: bool = True) -> URL:
+        """`has_native_paths` says that the server may be llama.cpp's."""
         if path.startswith("/v1/responses") and self.deployment:
             # Azure has this API beside the deployments, not under each.
             url = _DEPLOYMENT.sub("/openai", self.versioned) + path[3:]
         elif path.startswith("/v1/"):
             url = self.versioned + path[3:]
-        elif path == "/chat/completions" and self.url == self.versioned:
+        elif self.url == self.versioned and (
+            _UNDER_BASE.match(path) or (path in _ALSO_NATIVE and not has_native_paths)
+        ):
             url = self.versioned + path
         else:
             url = self.root + path

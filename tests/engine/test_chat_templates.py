@@ -4,7 +4,17 @@ import re
 
 import pytest
 
-from chat_kit import Exchange, archive, calling, chat, parsed, source, tool, vocabulary
+from chat_kit import (
+    NOT_FOR_CHAT,
+    Exchange,
+    calling,
+    chat,
+    every_template,
+    parsed,
+    source,
+    tool,
+    vocabulary,
+)
 from tokenweir.engine.chat import Chat
 from tokenweir.engine.chat.formats import CALL_FORMATS, PROSE_FORMATS
 from tokenweir.engine.llama.vocabulary import DEFUSED
@@ -57,8 +67,6 @@ NATIVE = {
     "functionary": ["meetkai-functionary-medium-v3.1"],
 }
 FORMAT_OF = {template: name for name, templates in NATIVE.items() for template in templates}
-# For speech and translation, and one that needs a variable of its own.
-NOT_FOR_CHAT = re.compile("-tts$|translategemma|firefunction")
 TOOLS = [
     tool("get", text={"type": "string"}),
     tool(
@@ -79,10 +87,6 @@ ENDING = re.compile(
     r"|<seed:eos>|\[e~\[|<SPECIAL_12>|</assistant>|<.end.of.sentence.>|<\|ifm\|im_end\|>).*",
     re.DOTALL,
 )
-
-
-def every_template():
-    return sorted(path.stem for path in archive().glob("*.jinja"))
 
 
 def written(template, message, **body):

@@ -27,6 +27,8 @@ from tokenweir.engine.llama.vocabulary import Vocabulary
 _WANTED = re.compile(
     r"/models/(templates/[^/]+\.jinja|ggml-vocab-(llama-spm|phi-3|gpt-neox|qwen2)\.gguf)$"
 )
+# For speech and translation, and one that needs a variable of its own.
+NOT_FOR_CHAT = re.compile("-tts$|translategemma|firefunction")
 _TURN_MARKERS = ["<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|eot_id|>", "[INST]"]
 _QUIET = llama_cpp.llama_log_callback(lambda *message: None)
 
@@ -51,6 +53,10 @@ def archive():
                         (unpacked / Path(member.name).name).write_bytes(data)
             unpacked.rename(folder)
     return folder
+
+
+def every_template():
+    return sorted(path.stem for path in archive().glob("*.jinja"))
 
 
 def source(name):

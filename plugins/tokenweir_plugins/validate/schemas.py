@@ -19,7 +19,10 @@ from tokenweir_plugins.validate.keywords import (
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # Roles in some models' templates, and OpenAI's as SGLang and Ollama also let them be written.
 _RARE_ROLES = ["ipython", "observation", "control", "document", "latest_reminder", "root", "model"]
+# As conversations that began at Cohere or in LangChain have them.
+_RARE_ROLES += ["CHATBOT", "chatbot", "human", "ai"]
 _RARE_ROLES += [spell(role) for role in ROLES for spell in (str.title, str.upper)]
+_RESULT_ROLES = ["tool", "function"]
 
 
 def _of_function(function: Schema) -> Schema:
@@ -148,23 +151,30 @@ def _messages(strict: bool, roles: list[str]) -> Schema:
         # vLLM tells a part's type from its members, and finds media that it has cached by `uuid`.
         part = object_of(type=TEXT) | {"type": ["object", "string"]}
         part |= {"if": {"required": ["uuid"]}, "else": {"allOf": holds_its_kind}}
-        function = object_of(name=TEXT, arguments=of("string", "object"))
+        function = object_of(name=TEXT)
     call = object_of({"id": TEXT, "type": TEXT} if strict else None, function=function)
+    content = of("string", "array", items=given(part))
     message = object_of(
         {"role": _role(strict, roles)},
-        content=of("string", "array", items=given(part)),
+        content=content if strict else {},
         name=TEXT,
         refusal=TEXT,
         audio=ANY_OBJECT,
         function_call=function,
         tool_calls=array_of(call),
-        tool_call_id=TEXT,
+        tool_call_id=TEXT if strict else of("string", "integer"),
     )
+    if not strict:
+        # Elsewhere a tool's result may be any JSON.
+        is_result = {"required": ["role"], "properties": {"role": {"enum": _RESULT_ROLES}}}
+        message["allOf"] = [{"if": is_result, "else": {"properties": {"content": content}}}]
     content = of("string", "array")
     # In vLLM and SGLang, a system message may bring only `tools`.
     with_content = list(ROLES[:3]) if strict else ["user"]
     message["if"] = {"required": ["role"], "properties": {"role": {"enum": with_content}}}
-    message["then"] = object_of({"content": content}) if strict else {"required": ["content"]}
+    # Gemini has `parts` in its place.
+    has_content = {"if": {"required": ["parts"]}, "else": {"required": ["content"]}}
+    message["then"] = object_of({"content": content}) if strict else has_content
     if strict:
         message["allOf"] = [when("role", "tool", tool_call_id=TEXT, content=content)]
         message["properties"]["annotations"] = of("array")

@@ -22,19 +22,24 @@ _TEXTS: dict[str, Kind | None] = {
     **dict.fromkeys(("input", "output", "output_text", "stdout", "stderr", "code")),
     **dict.fromkeys(("title", "context", "cited_text")),
     **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "reasoning"),
-    **dict.fromkeys(("arguments", "partial_json"), "arguments"),
+    **dict.fromkeys(("arguments", "partial_json", "args"), "arguments"),
+    "tool_plan": "reasoning",
 }
 # Members that only lead to text. As strings, they are something else.
 _WRAPPERS: dict[str, Kind | None] = {
     **dict.fromkeys(("choices", "message", "delta", "audio", "source", "action", "operation")),
     **dict.fromkeys(("tool_calls", "function_call", "function", "custom"), "arguments"),
     **dict.fromkeys(("citations", "citation")),
-    "reasoning_details": "reasoning",
+    **dict.fromkeys(("reasoning_details", "thinking_blocks"), "reasoning"),
+    # As a conversation that began at Gemini has them.
+    **dict.fromkeys(("parts", "functionResponse", "function_response")),
+    "functionCall": "arguments",
 }
 _MEMBERS = _TEXTS | _WRAPPERS
 # A translation packs text into these, which the client can read and the model is later given.
 _PACKED = ("encrypted_content", "signature")
-_PARSED_ARGUMENTS = ("arguments", "input", "action", "operation")
+_PARSED_ARGUMENTS = ("arguments", "args", "input", "action", "operation")
+_GEMINI_RESULTS = ("functionResponse", "function_response")
 PROMPT_ROLES = {
     **dict.fromkeys(("system", "instructions"), "system"),
     **dict.fromkeys(("messages", "input", "prompt", "suffix", "content", "text"), "user"),
@@ -221,14 +226,28 @@ def _collect(trail: Trail, kind: Kind, role: str, found: list[Text]) -> None:
             kind, role = _told_by_type(label, kind, role)
         if isinstance(value.get("role"), str):
             role = value["role"]
+        result = "content" if role.lower() in ("tool", "function") else None
+        result = "response" if key in _GEMINI_RESULTS else result
         for name in value:
-            if name in _MEMBERS or (name == "data" and label == "text"):
+            if name == result and is_json_result(value[name]):
+                found.append(Text("text", "tool", (*trail, (value, name))))
+            elif name in _MEMBERS or name == result or (name == "data" and label == "text"):
                 _collect((*trail, (value, name)), _MEMBERS.get(name) or kind, role, found)
             elif name in _PACKED and (state := unpack_state(value[name])):
                 inside: list[Text] = []
                 _collect((([state], 0),), kind, role, inside)
                 at = (*trail, (value, name))
                 found += [_PackedText(each.kind, each.role, at, state, each) for each in inside]
+
+
+def is_json_result(content: Any) -> bool:
+    """Whether a tool's result is a JSON value of its own, and not text or a list of parts."""
+    if isinstance(content, list):
+        return not all(
+            isinstance(each, str) or (isinstance(each, dict) and each.keys() & {"type", "text"})
+            for each in content
+        )
+    return not isinstance(content, str | None)
 
 
 def _told_by_type(label: str, kind: Kind, role: str) -> tuple[Kind, str]:

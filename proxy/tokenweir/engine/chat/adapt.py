@@ -17,21 +17,17 @@ When you need a tool, reply with only the call, in exactly this form:
 {{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
 </tool_call>
 Otherwise, and once you have a tool's result, answer the user in plain words."""
+# For a turn that a template demands and the conversation lacks. Some refuse an empty one.
+_NOTHING = "..."
+_NO_RESULT = {"role": "tool", "content": "The call gave no result."}
 
 
 def with_generic_tools(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """Tools, calls and results as the plain text of system, assistant and user messages."""
     plain: list[Message] = []
-    calls = (call for message in messages for call in message.get("tool_calls", ()))
-    names = {call["id"]: call["function"]["name"] for call in calls}
     for are_results, group in itertools.groupby(messages, key=lambda m: m["role"] == "tool"):
         if are_results:
-            # In words: small models imitate any tag that is put around a result.
-            results = [
-                f"The result of {names.get(each['tool_call_id'], 'the tool')}:\n{each['content']}"
-                for each in group
-            ]
-            plain.append({"role": "user", "content": "\n\n".join(results)})
+            plain.append(_joined(list(map(_result_as_text, group))))
         else:
             plain += map(_with_calls_as_text, group)
     if not tools:
@@ -41,6 +37,12 @@ def with_generic_tools(messages: list[Message], tools: list[dict[str, Any]]) -> 
     if plain[0]["role"] == "system":
         return [_joined([plain[0], instructions]), *plain[1:]]
     return [instructions, *plain]
+
+
+def _result_as_text(result: Message) -> Message:
+    # In words: small models imitate any tag that is put around a result.
+    heading = {"role": "user", "content": f"The result of {result.get('name', 'the tool')}:"}
+    return _joined([heading, result], "\n")
 
 
 def _with_calls_as_text(message: Message) -> Message:
@@ -93,6 +95,51 @@ def with_text_as_part(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": text}]}
 
 
+def in_order(messages: list[Message]) -> list[Message]:
+    """Each call's result right after it. A result that answers no call becomes the user's text."""
+    runs: list[list[Message]] = []
+    waiting: dict[str, tuple[list[Message], int]] = {}
+    for message in messages:
+        if message["role"] != "tool":
+            runs.append(run := [message])
+            for call in message.get("tool_calls", ()):
+                waiting[call["id"]] = run, len(run)
+                name = call["function"]["name"]
+                run.append({**_NO_RESULT, "tool_call_id": call["id"], "name": name})
+        elif place := waiting.pop(message["tool_call_id"], None):
+            place[0][place[1]] = message
+        else:
+            runs.append([_result_as_text(message)])
+    return list(itertools.chain.from_iterable(runs))
+
+
+def taking_turns(messages: list[Message]) -> list[Message]:
+    """The user first, and then one message from each side in turn, as the strictest demand."""
+    turns: list[Message] = []
+    for message in alternating([each for each in messages if not _says_nothing(each)]):
+        role, last = message["role"], turns[-1]["role"] if turns else "system"
+        if role == "assistant" and last == "system" and not any(map(_is_users, turns)):
+            turns.append({"role": "user", "content": _NOTHING})
+        elif role == "user" and last == "tool":
+            turns.append({"role": "assistant", "content": _NOTHING})
+        elif role == "assistant" == last:
+            earlier = turns.pop()
+            texts = [each for each in (earlier, message) if each["content"]]
+            message = {**earlier, **message, "content": _joined(texts)["content"] if texts else ""}
+        turns.append(message)
+    if not any(map(_is_users, turns)):
+        turns.append({"role": "user", "content": _NOTHING})
+    return turns
+
+
+def _is_users(message: Message) -> bool:
+    return bool(message["role"] == "user")
+
+
+def _says_nothing(message: Message) -> bool:
+    return message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
+
+
 def _as_thinking(message: Message) -> Message:
     if "tool_calls" in message and message["content"]:
         # gpt-oss's template refuses a call with both, and shows either as reasoning.
@@ -109,8 +156,8 @@ def _as_parts(message: Message) -> Message:
 REASONING_SHAPES: tuple[Callable[[Message], Message], ...] = (dict, _as_thinking, _as_parts)
 
 
-def _joined(messages: list[Message]) -> Message:
-    return {**messages[0], "content": "\n\n".join(each["content"] for each in messages)}
+def _joined(messages: list[Message], gap: str = "\n\n") -> Message:
+    return {**messages[0], "content": gap.join(each["content"] for each in messages)}
 
 
 def _json(value: Any) -> str:

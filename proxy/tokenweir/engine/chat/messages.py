@@ -8,13 +8,12 @@ from typing import Any
 
 from tokenweir.engine.chat.fields import optional, required
 from tokenweir.engine.chat.formats import Span
+from tokenweir.engine.chat.history import Message as Message
+from tokenweir.engine.chat.history import in_openai_shape
 from tokenweir.engine.chat.parser import SHORT_ID
 from tokenweir.engine.chat.tools import function_of
 from tokenweir.engine.foreign_fields import unsupported
 from tokenweir.util.errors import Reject
-
-Message = dict[str, Any]
-_ROLES = {"developer": "system", "function": "tool"}
 
 
 def read_messages(given: Any, thought: Span | None, has_short_ids: bool) -> list[Message]:
@@ -22,18 +21,18 @@ def read_messages(given: Any, thought: Span | None, has_short_ids: bool) -> list
     if not required(given, list, "messages"):
         raise Reject("messages must not be empty", param="messages")
     messages = []
-    unanswered: dict[str, str] = {}
+    unanswered: list[dict[str, Any]] = []
     for at, each in enumerate(given):
         param = f"messages[{at}]"
-        message = _message(each, param, thought)
-        if calls := message.get("tool_calls"):
-            unanswered = {call["id"]: call["function"]["name"] for call in calls}
-        if message["role"] == "tool":
-            identity = optional(message.get("tool_call_id"), str, f"{param}.tool_call_id")
-            identity = message["tool_call_id"] = identity or next(iter(unanswered), param)
-            if name := unanswered.pop(identity, None):
-                message.setdefault("name", name)
-        messages.append(message)
+        for message in in_openai_shape(each, param):
+            _read(message, param, thought)
+            unanswered = list(message.get("tool_calls", ())) or unanswered
+            if message["role"] == "tool":
+                _pair(message, unanswered, param)
+            messages.append(message)
+    for at, message in enumerate(messages):
+        for n, call in enumerate(message.get("tool_calls", ())):
+            call["id"] = call["id"] or _short(f"{at} {n}")
     if has_short_ids:
         for message in messages:
             for call in message.get("tool_calls", ()):
@@ -43,29 +42,38 @@ def read_messages(given: Any, thought: Span | None, has_short_ids: bool) -> list
     return messages
 
 
-def _message(given: Any, param: str, thought: Span | None) -> Message:
-    members = required(given, dict, param).items()
-    message = {name: value for name, value in members if value is not None}
-    role = required(message.get("role"), str, f"{param}.role")
-    message["role"] = _ROLES.get(role, role)
+def _read(message: Message, param: str, thought: Span | None) -> None:
     if "audio" in message:
         raise unsupported(f"{param}.audio", "audio")
-    content = message.get("content", message.get("refusal", ""))
-    parts = content if isinstance(content, list) else [content]
+    parts = message["content"]
     message["content"] = "\n".join(_text_of(part, f"{param}.content") for part in parts)
-    calls = optional(message.pop("tool_calls", None), list, f"{param}.tool_calls") or []
+    calls = message.pop("tool_calls", ())
     calls = [_call(call, f"{param}.tool_calls[{at}]") for at, call in enumerate(calls)]
-    if legacy := message.pop("function_call", None):
-        calls.append(_call({"function": legacy}, f"{param}.function_call"))
-    reasoning = [message.pop(name, None) for name in ("reasoning_content", "reasoning")]
-    if role == "assistant":
-        if calls:
-            message["tool_calls"] = calls
-        if text := next((each for each in reasoning if each and isinstance(each, str)), None):
-            message["reasoning_content"] = text
-        elif thought:
-            _lift_thought(message, thought)
-    return message
+    if message["role"] != "assistant":
+        message.pop("reasoning_content", None)
+        return
+    if calls:
+        message["tool_calls"] = calls
+    if thought and "reasoning_content" not in message:
+        _lift_thought(message, thought)
+
+
+def _pair(result: Message, unanswered: list[dict[str, Any]], param: str) -> None:
+    """Find a result's call. Some providers give no ids, or give one id to every call."""
+    identity = _id(result.get("tool_call_id"), f"{param}.tool_call_id")
+    places = [at for at, call in enumerate(unanswered) if identity and call["id"] == identity]
+    places = places or [at for at, call in enumerate(unanswered) if not (identity and call["id"])]
+    named = [at for at in places if unanswered[at]["function"]["name"] == result.get("name")]
+    if places:
+        call = unanswered.pop((named or places)[0])
+        if not call["id"] or any(call["id"] == each["id"] for each in unanswered):
+            call["id"] = _short(f"{param} {len(unanswered)}")
+        identity, result["name"] = call["id"], call["function"]["name"]
+    result["tool_call_id"] = identity or _short(param)
+
+
+def _id(given: Any, param: str) -> str:
+    return str(given) if type(given) is int else optional(given, str, param) or ""
 
 
 def _lift_thought(message: Message, thought: Span) -> None:
@@ -78,12 +86,18 @@ def _lift_thought(message: Message, thought: Span) -> None:
 
 def _call(given: Any, param: str) -> dict[str, Any]:
     name, function = function_of(given, param)
-    arguments: Any = function.get("arguments") or {}
-    # A call that was cut short is not JSON, and goes to the template as it is.
-    with contextlib.suppress(TypeError, ValueError):
-        arguments = json.loads(arguments)
-    identity = optional(given.get("id"), str, f"{param}.id") or _short(param)
-    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+    function = {"name": name, "arguments": _as_object(function.get("arguments"))}
+    return {"id": _id(given.get("id"), f"{param}.id"), "type": "function", "function": function}
+
+
+def _as_object(arguments: Any) -> dict[str, Any]:
+    """Templates walk the arguments' members, so a call that was cut short gets one too."""
+    for _ in range(2):  # Some gateways encode them twice.
+        with contextlib.suppress(TypeError, ValueError):
+            arguments = json.loads(arguments)
+    if isinstance(arguments, dict):
+        return arguments
+    return {} if arguments in (None, "", []) else {"input": arguments}
 
 
 def _short(identity: str) -> str:

@@ -1,5 +1,6 @@
 """Learn a template's formats and limits by rendering small conversations with it."""
 
+import contextlib
 import json
 import os
 import re
@@ -30,6 +31,7 @@ _SYSTEM = {"role": "system", "content": _RULE}
 _USER = {"role": "user", "content": _QUESTION}
 _USER_AGAIN = {"role": "user", "content": _AGAIN}
 _ASSISTANT = {"role": "assistant", "content": _ANSWER}
+_TOOL_RESULT = {"role": "tool", "content": _RESULT, "tool_call_id": "probe0000", "name": "probe"}
 
 
 class Traits:
@@ -62,6 +64,13 @@ class Traits:
                 break
         self.prose = self._prose_format(thoughtful)
         self.calls = self._call_format()
+        # Some templates take the first message for the user's, or show the rules only with one.
+        self._cannot_begin = {"system"} if _RULE not in self._probe([_SYSTEM]) else set()
+        opening = self._probe([_calling(1), _TOOL_RESULT, _USER], has_tools=True)
+        usual = self._probe([_USER, _calling(1), _TOOL_RESULT], has_tools=True)
+        if opening.count(_TOOL.name) < usual.count(_TOOL.name):
+            self._cannot_begin.add("assistant")
+        self._shows_stray_results = _RESULT in self._probe([_USER, _ASSISTANT, _TOOL_RESULT], True)
 
     def render(
         self,
@@ -71,13 +80,33 @@ class Traits:
         variables: dict[str, Any],
     ) -> str:
         """The prompt, after fitting the conversation to what the template accepts."""
+        rest = (add_generation_prompt, variables)
         if self.calls is GENERIC:
             messages, tools = adapt.with_generic_tools(messages, tools), []
-        elif self.calls.between is None:
+        elif not self._shows_stray_results:
+            messages = adapt.in_order(messages)
+        first = next((each["role"] for each in messages if each["role"] != "system"), "system")
+        if first not in self._cannot_begin:
+            with contextlib.suppress(Refused):
+                return self._fitted(messages, tools, *rest)
+        # Other providers allow orders of messages that a template may not.
+        return self._fitted(adapt.in_order(messages), tools, *rest, is_strict=True)
+
+    def _fitted(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        add_generation_prompt: bool,
+        variables: dict[str, Any],
+        is_strict: bool = False,
+    ) -> str:
+        if self.calls.between is None:
             messages = list(adapt.one_call_at_a_time(messages))
-        if not (self._has_system and self._has_later_system):
+        if is_strict or not (self._has_system and self._has_later_system):
             messages = adapt.without_system_role(messages, keeps_first=self._has_system)
-        if self._must_alternate:
+        if is_strict:
+            messages = adapt.taking_turns(messages)
+        elif self._must_alternate:
             messages = list(adapt.alternating(messages))
         messages = [self._reasoning_shape(m) if "reasoning_content" in m else m for m in messages]
         return self._run(messages, tools, add_generation_prompt, variables)
@@ -115,8 +144,7 @@ class Traits:
 
     def _call_format(self) -> CallFormat:
         """The format in which the reader recovers the very calls that the template wrote."""
-        result = {"role": "tool", "content": _RESULT, "tool_call_id": "probe0000", "name": "probe"}
-        history = self._probe([_USER, _calling(1), result], has_tools=True)
+        history = self._probe([_USER, _calling(1), _TOOL_RESULT], has_tools=True)
         if _TOOL.description in history and _RESULT in history:
             for count in (2, 1):
                 reply, ending = self._reply_with_calls(count)

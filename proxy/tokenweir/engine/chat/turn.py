@@ -40,18 +40,28 @@ class Chat:
         template_source: str | None,
         vocabulary: Vocabulary,
         variables: dict[str, Any] | None = None,
+        tool_use_source: str | None = None,
     ) -> None:
-        """`variables` are for the template, where a request does not set them."""
+        """`variables` are for the template, where a request does not set them.
+
+        Some models have a second template, `tool_use_source`, for requests with tools.
+        """
+        template_source = template_source or tool_use_source
+        self._for_tools = Chat(tool_use_source, vocabulary, variables) if tool_use_source else None
+        if self._for_tools and self._for_tools.problem:
+            self._for_tools = None
         self._vocabulary = vocabulary
         self._variables = variables or {}
         bos, eos = vocabulary.text_of(vocabulary.bos), vocabulary.text_of(vocabulary.eos)
         self._template = Template(template_source, bos, eos)
         self._traits = Traits(self._template)
         calls, prose = self._traits.calls, self._traits.prose
-        self.format_name = calls.name + (f", reasoning in {prose.name}" if prose.name else "")
-        self.problem = self._template.problem
+        self.format_name: str = calls.name + (f", reasoning in {prose.name}" if prose.name else "")
+        self.problem: str = self._template.problem
         if self.problem:
             self.format_name = "no"
+        if self._for_tools:
+            self.format_name = self._for_tools.format_name
         syntax = " ".join(calls.layouts + prose.layouts)
         self._specials = {text: t for text, t in vocabulary.specials.items() if text in syntax}
 
@@ -59,6 +69,8 @@ class Chat:
         """`answer` is an llguidance grammar that the reply's content must satisfy."""
         if body.get("chat_template") is not None:
             raise unsupported("chat_template", "a chat template in a request")
+        if self._for_tools and body.get("tools") and body.get("tool_choice") != "none":
+            return self._for_tools.prepare(body, answer)
         if self.problem:
             raise Reject(f"{self.problem}; use /v1/completions.", param="messages")
         try:
@@ -73,6 +85,8 @@ class Chat:
         messages = read_messages(body.get("messages"), thought, traits.calls.has_short_ids)
         choice = read_choice(body)
         continues = bool(optional(body.get(_CONTINUE), bool, _CONTINUE))
+        # This is how Mistral and DeepSeek ask for it.
+        continues |= messages[-1]["role"] == "assistant" and messages[-1].get("prefix") is True
         if continues and (body.get("add_generation_prompt") or choice.must_call):
             message = f"{_CONTINUE} cannot go with add_generation_prompt or a required call"
             raise Reject(message, param=_CONTINUE)

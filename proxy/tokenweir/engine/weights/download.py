@@ -26,7 +26,8 @@ log = logging.getLogger("tokenweir")
 _CONVERSION = 1
 _LISTING_SECONDS = 30
 _DESCRIBES_MODEL = ("config.json", "generation_config.json", "model.safetensors.index.json")
-_DESCRIBES_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+_DESCRIBES_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", *_TEMPLATES)
 _DESCRIBES_POOLING = ("modules.json", "1_Pooling/config.json", "config_sentence_transformers.json")
 _CANNOT_WRITE = {
     *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS),

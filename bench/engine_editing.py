@@ -82,7 +82,8 @@ async def copy(session, url, chance):
     prompts = []
     for text in chance.sample(paragraphs(), 2):
         word = chance.choice(re.findall("[a-z]{6,}", text))
-        prompts.append(f'Copy this paragraph exactly, but write "thing" for "{word}".\n\n{text}')
+        ask = f'Repeat the text above word for word, changing only "{word}" to "thing".'
+        prompts.append(f"{text}\n\n{ask}")
     return await rate(session, url, prompts)
 
 

@@ -194,7 +194,8 @@ def test_a_copy_resumes_after_an_edit_at_the_right_place():
         tokens.append(token)
         if lookup.follow():
             lookup.search()
-    assert lookup.draft(4).tokens == text[22:26]
+    assert lookup.draft(4, ends=()).tokens == text[22:26]
+    assert lookup.draft(4, ends=[text[24]]).tokens == text[22:24]
 
 
 def test_costs_are_learnt_in_spite_of_noise_and_follow_the_machine():

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from array import array
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from tokenweir.engine.drafting.draft import Draft, Source
 # A longer match is likelier to go on. Each band of lengths starts from a usual chance, which
 # weighs as much as a few of the reply's own outcomes.
 _BANDS = (2, 3, 4, 6, 8, 12, 20, 40)
-_USUAL_CHANCES = (0.2, 0.35, 0.5, 0.62, 0.72, 0.82, 0.89, 0.93, 0.96)
-_USUAL_WEIGHT, _MOST_WEIGHT = 6, 64
+_USUAL_CHANCES = (0.2, 0.35, 0.55, 0.72, 0.85, 0.92, 0.95, 0.97, 0.98)
+_USUAL_WEIGHT, _MOST_WEIGHT = 4, 64
 _HOPELESS = 0.1
 _LONGEST_SEARCHED = 16
 # A match of this length is a copy under way. One that breaks off at an edit mostly resumes
@@ -80,14 +80,15 @@ class Lookup:
             if length and length + _RESUMED_BONUS > self._length:
                 self._text, self._place, self._length = text, place, length + _RESUMED_BONUS
 
-    def draft(self, most: int) -> Draft:
+    def draft(self, most: int, ends: Container[int]) -> Draft:
+        """It stops before any of the tokens that end a reply, since nothing can follow those."""
         draft, chance = Draft(self._text.source, [], []), 1.0
         ahead = self._text.tokens[self._place : self._place + most] if self._length else ()
         # A match that runs into the reply's own end is a loop, and would go round again.
         following = itertools.cycle(ahead) if self._text.tokens is self._tokens else ahead
         for length, token in zip(range(self._length, self._length + most), following, strict=False):
             chance *= self._chances[bisect.bisect_right(_BANDS, length)]
-            if chance < _HOPELESS or token < 0:
+            if chance < _HOPELESS or token < 0 or token in ends:
                 break
             draft.tokens.append(token)
             draft.chances.append(chance)

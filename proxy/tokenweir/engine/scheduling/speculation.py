@@ -127,10 +127,11 @@ class Speculation:
         for stream in sorted(searching, key=lambda each: each.searched_at)[:_SEARCHES_A_STEP]:
             stream.lookup.search()
             stream.searched_at = self._steps
+        ends = self._context.model.vocabulary.end_tokens
         return {
             sequence: draft
             for sequence, stream in zip(sequences, streams, strict=True)
-            if (draft := stream.lookup.draft(min(room, sequence.room_to_draft))).tokens
+            if (draft := stream.lookup.draft(min(room, sequence.room_to_draft), ends)).tokens
         }
 
     def _choose(

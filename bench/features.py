@@ -25,7 +25,7 @@ SET_PARAMS = {"set_params": {"defaults": {"temperature": 0.2}}}
 
 
 ASK = """
-from tokenweir import Reply, hookimpl
+from tokenweir import hookimpl
 
 @hookimpl
 async def on_request(exchange):
@@ -34,11 +34,9 @@ async def on_request(exchange):
             async for _ in exchange.ask_stream(exchange.body):
                 pass
         else:
-            await exchange.ask(exchange.body)
-    return Reply.text(exchange, "Done")
+            assert not (await exchange.ask(exchange.body)).is_error
 """
-# So many for each client's request, that what answering that one costs is small beside them.
-ASKS = 8
+ASKS = 4
 
 
 def stream(name, word, path="/v1/chat/completions", **fields):
@@ -139,16 +137,14 @@ def compare_further(contest, arguments):
             )
         rows = {"a client's request": [], "a further request": []}
         for case in (SMALL, AGENT, BURST):
-            cost = {
-                name: statistics.median(
-                    cpu_for_a_unit(server, case, 0.5) for _ in range(arguments.rounds)
-                )
-                for name, server in servers.items()
+            measures = {
+                n: functools.partial(cpu_for_a_unit, s, case, 0.5) for n, s in servers.items()
             }
+            cost = medians(measures, arguments.rounds)
             rows["a client's request"].append(cost["client"])
             rows["a further request"].append((cost[ASKS] - cost[0]) / ASKS)
     for title, costs in rows.items():
-        print_row(title, [f"{each:.1f}" for each in costs])
+        print_row(title, costs)
 
 
 def time_commands(folder, rounds):

@@ -10,7 +10,8 @@ class OwnBackend:
 
     model: str = "backwards"
 
-    # In on_forward, so that every other plugin has had the request first.
+    # In on_forward, so that every other plugin has had the request first. With several
+    # backends, give the model a route to any of them; nothing is sent there.
     @hookimpl
     def on_forward(self, exchange: Exchange) -> Reply | None:
         if exchange.generates and exchange.body.get("model") == self.model:

@@ -208,6 +208,39 @@ async def test_requests_that_wait_for_a_place_share_it_with_their_further_ones(
     assert [each.status for each in results] == asking.seen == [200] * 5
 
 
+async def test_two_requests_that_each_ask_the_others_backend_both_go_on(proxy, plugin, upstream):
+    asking = plugin(ASKING)
+    upstream.streams(text("a"), 0.05, chunk({}, "stop"), DONE)
+    backends = {name: {"url": upstream.url, "max_concurrent": 1} for name in "ab"}
+    client = await proxy([str(asking)], backends=backends, timeouts={"queue": 2})
+    await asyncio.gather(
+        *(
+            client.post(
+                CHAT,
+                REQUEST | {"model": own, "stream": True},
+                headers={"X-At": "middle", "X-Model": other},
+            )
+            for own, other in ("ab", "ba")
+        )
+    )
+    assert asking.seen == [200, 200]
+
+
+async def test_rounds_keep_their_place_in_the_queue(proxy, plugin, upstream):
+    rounds = plugin("""
+        @hookimpl
+        async def on_request(exchange):
+            for _ in range(2):
+                reply = await exchange.ask(exchange.body)
+                await asyncio.sleep(0.02)
+            return reply
+    """)
+    client = await proxy([str(rounds)], {"max_concurrent": 1})
+    await asyncio.gather(*(client.chat(user=name) for name in "abc"))
+    order = [each.json["user"] for each in upstream.requests]
+    assert order[::2] == order[1::2] and sorted(order[::2]) == ["a", "b", "c"]
+
+
 async def test_a_model_makes_way_for_the_one_that_its_stream_waits_for(proxy, plugin, random_gguf):
     asking = plugin(ASKING)
     backends = {name: {"model": str(random_gguf), "threads": 1} for name in "ab"}
@@ -263,6 +296,13 @@ async def test_its_tokens_count_against_the_keys_limit(proxy, plugin, upstream, 
     client = await proxy([str(asking)], keys={"a": {"key": "a", "tokens_per_minute": 100}})
     results = [await client.post(path, REQUEST, headers={"api-key": "a"}) for _ in range(3)]
     assert [each.status for each in results] == [200, 200, 429]
+
+
+def test_a_body_is_copied_value_for_value():
+    body = HI | {"logit_bias": {"1": float("-inf")}, "user": "\ud800", "seed": 2**70}
+    for name in body:
+        sent = HI | {name: body[name]}
+        assert run(hook(passes_on), sent).asked[0].sent == sent
 
 
 def test_keys_stay_apart():

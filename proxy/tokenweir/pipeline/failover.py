@@ -148,6 +148,11 @@ class Failover:
         is_sent = self.attempts > 0 and self._exchange.body.get("model") == model
         return is_sent and any(stop.upstream_model == model for stop in self._stops)
 
+    def leave_idle_place(self) -> None:
+        """Once the backend has sent all of its answer."""
+        if self._place and self._is_good and self._upstream and self._upstream._is_closed:
+            self._leave_place()
+
     def interrupt(self, reason: StreamCut) -> None:
         if self._upstream is not None:
             self._upstream.interrupt(reason)

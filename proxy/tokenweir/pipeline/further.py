@@ -9,10 +9,12 @@ from aiohttp import hdrs, web
 
 from tokenweir.apis.endpoints import APIS, Target, classify, usual_path
 from tokenweir.apis.messages import for_chat_server
+from tokenweir.backends.pool import Pool
 from tokenweir.core import caller
 from tokenweir.core.caller import Caller
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
+from tokenweir.hub.lease import SharedLease
 from tokenweir.net import headers, sse
 from tokenweir.net.event import Event
 from tokenweir.pipeline.handler import RequestHandler
@@ -37,8 +39,9 @@ _NOT_INHERITED = ("content-", "accept", "if-", "range", "idempotency-", "x-reque
 class _Question(NamedTuple):
     plugin: Caller
     target: Target
-    #: Encoded at once, so that the plugin may go on editing its own.
-    body: bytes
+    #: Copied at once, so that the plugin may go on editing its own.
+    body: dict[str, Any]
+    size: int
     headers: Mapping[str, str]
 
 
@@ -46,6 +49,7 @@ class Family:
     """A client's request, and all the further requests under it."""
 
     _timer: asyncio.TimerHandle | None = None
+    _kept_place: SharedLease | None = None
 
     def __init__(self, root: RequestHandler) -> None:
         self.root = root
@@ -65,15 +69,34 @@ class Family:
             self._timer.cancel()
             self._timer = None
 
-    def _look_later(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_READ_AHEAD_AFTER, self._read_ahead)
+    def keep_place(self, pool: Pool, place: SharedLease) -> None:
+        """At the backend that the client asked for, so that the next round need not queue again."""
+        root = self.root
+        route = root._router.match(root._exchange._rerouted_to or root._model)
+        is_own = route and route.destinations[0].backend == pool.name
+        if is_own and not self._kept_place and root._exchange.outcome is None:
+            self._kept_place = place.share()
 
-    def _read_ahead(self) -> None:
-        """Only for a request that has not begun to answer, since it may be waiting for a turn."""
+    def leave_kept_place(self) -> None:
+        if self._kept_place:
+            self._kept_place.release()
+            self._kept_place = None
+
+    def _look_later(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_READ_AHEAD_AFTER, self._make_way)
+
+    def _make_way(self) -> None:
+        """A request that has not begun to answer may be waiting for what the others hold."""
         if not all(each._exchange.stats.has_output for each in self.running):
             for handler in (self.root, *self.running):
                 if handler._stream:
                     handler._stream.read_ahead()
+        if self.places.is_waiting:
+            # Whoever has the place that it waits for may be waiting for one of these.
+            self.leave_kept_place()
+            for handler in (self.root, *self.running):
+                if handler._failover:
+                    handler._failover.leave_idle_place()
         self._look_later()
 
 
@@ -107,6 +130,10 @@ class Asker:
                     task.cancel()
             await asyncio.wait(self._tasks, timeout=_WAIT_FOR_CANCELLED)
 
+    def release(self) -> None:
+        if self.family.root is self._parent:
+            self.family.leave_kept_place()
+
     def _question(
         self, body: Mapping[str, Any], endpoint: str, sent: Mapping[str, str], is_stream: bool
     ) -> _Question:
@@ -128,7 +155,7 @@ class Asker:
             json.pop("stream_options", None)
         if (model := self._model(json.get("model"))) is not None:
             json["model"] = model
-        return _Question(caller.of("exchange.ask"), target, jsonio.dumps(json), dict(sent))
+        return _Question(caller.of("exchange.ask"), target, *jsonio.copied(json), dict(sent))
 
     def _model(self, named: Any) -> Any:
         """A copy of a body that has been sent has the server's name for the model, not ours."""
@@ -185,11 +212,16 @@ class Asker:
                 reply = Reply._from_wire(data, outlet.status, outlet.headers)
                 if reply.is_error or not reply._peek():
                     raise error_in(reply._peek(), reply.status, reply.headers)
-                data = question.target.api.as_stream(jsonio.loads(question.body), reply.json)
+                data = question.target.api.as_stream(question.body, reply.json)
             while data:
-                for event in framer.feed(data):
-                    # A search is far quicker than parsing each token.
-                    if (event._frame or b"error" in (event._bytes or b"")) and event.is_error:
+                # One search is far quicker than parsing each token.
+                is_plain = not framer.held and b"error" not in data
+                for frame in framer.split(data):
+                    if is_plain and type(frame) is bytes and frame != b"[DONE]":
+                        yield Event._from_line(frame)
+                        continue
+                    event = Event._from_line(frame) if isinstance(frame, bytes) else frame
+                    if not is_plain and event.is_error:
                         await outlet.read_all()  # If the error is our own, this raises it.
                         raise error_in(event._peek(), 502)
                     if not (sse.is_done(event) or sse.is_keepalive(event)):
@@ -283,6 +315,7 @@ class FurtherHandler(RequestHandler):
             "POST",
             target,
             self._inherited_headers(),
+            question.body,
             key_name=parent._exchange.key_name,
             _parent=parent._exchange,
             _handler=self,
@@ -313,7 +346,7 @@ class FurtherHandler(RequestHandler):
             self._account = await account.for_further(self._services.hub, exchange)
         # From the replies' reserve: its parent holds memory that only its end will free.
         hold = self._new_hold(is_reply=True)
-        self._body = body = await hold_copy(self._question.body, exchange, hold)
+        self._body = body = await hold_copy(exchange.body, self._question.size, hold)
         self._model, self._client_streams = body.model, exchange.body.get("stream") is True
         if self._observer:
             self._observer.read(body)
@@ -321,6 +354,11 @@ class FurtherHandler(RequestHandler):
 
     def _use_chain(self, chain: Chain) -> None:
         super()._use_chain(chain.without(self._asked_by))
+
+    def _finish(self, response: web.StreamResponse | None) -> None:
+        if self._failover and self._failover._place:
+            self.family.keep_place(*self._failover._place)
+        super()._finish(response)
 
     @property
     def _places(self) -> Places | None:

@@ -330,6 +330,7 @@ class RequestHandler:
         metrics.in_flight -= 1
         self._stream = exchange._handler = None  # They refer back to this.
         if self._asker:
+            self._asker.release()
             self._further_tokens, self._asker = self._asker.tokens, None
             if self._is_answered:  # Its tokens are those of further requests, which count them.
                 stats = exchange.stats
@@ -385,5 +386,5 @@ class RequestHandler:
 
     def cut_short(self) -> None:
         for handler in (self, *(self._asker.family.running if self._asker else ())):
-            if work := handler._stream or handler._failover:
+            for work in filter(None, (handler._failover, handler._stream)):
                 work.interrupt(StreamCut("The proxy is shutting down.", 503))

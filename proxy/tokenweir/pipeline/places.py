@@ -20,6 +20,10 @@ class Places:
         #: None while only one request is waiting for that place.
         self._awaited: dict[Pool, _Wait | None] = {}
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._awaited)
+
     async def take(self, router: Router, pool: Pool, client: str) -> SharedLease:
         while pool in self._awaited:
             self._awaited[pool] = wait = self._awaited[pool] or _Wait()

@@ -136,13 +136,11 @@ async def read_content(
     return RequestBody(None, None, hold, len(data))
 
 
-async def hold_copy(data: bytes, exchange: Exchange, hold: Hold) -> RequestBody:
-    """Put the JSON of a further request in `exchange.body`."""
-    await hold.grow(least := COPIES * len(data) + _A_REQUEST)
-    exchange.body, memory = await _parse(data)
-    await hold.grow(least + memory - len(data))
-    model = exchange.body.get("model")
-    return RequestBody(None, model if isinstance(model, str) else None, hold, len(data))
+async def hold_copy(body: dict[str, Any], size: int, hold: Hold) -> RequestBody:
+    """For the body of a further request, which is in memory already."""
+    await hold.grow(COPIES * size + _A_REQUEST)
+    model = body.get("model")
+    return RequestBody(None, model if isinstance(model, str) else None, hold, size)
 
 
 async def _parse(data: bytes) -> tuple[dict[str, Any], int]:

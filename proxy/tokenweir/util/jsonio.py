@@ -53,6 +53,15 @@ def loads(data: bytes, errors: str = "strict") -> Any:
         return json.loads(text, parse_constant=_NonFinite, parse_float=read_float)
 
 
+def copied(value: Any) -> tuple[Any, int]:
+    """A deep copy that shares its strings, and about its size as JSON."""
+    try:
+        # MessagePack escapes nothing, so it tells the size five times as quickly.
+        return msgspec.to_builtins(value), len(msgspec.msgpack.encode(value))
+    except (TypeError, ValueError, OverflowError):
+        return loads(data := dumps(value)), len(data)
+
+
 def dumps(value: Any) -> bytes:
     try:
         return _encode(value)

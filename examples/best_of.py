@@ -14,7 +14,7 @@ class BestOf:
 
     @hookimpl
     async def on_request(self, exchange: Exchange) -> Reply | None:
-        if not exchange.generates:
+        if exchange.parent or not exchange.generates:
             return None
         body = exchange.as_chat()
         replies = await asyncio.gather(*(exchange.ask(body) for _ in range(self.n)))

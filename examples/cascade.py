@@ -13,7 +13,7 @@ class Cascade:
 
     @hookimpl
     async def on_request(self, exchange: Exchange) -> Reply | None:
-        if not exchange.generates:
+        if exchange.parent or not exchange.generates:
             return None
         body = exchange.as_chat() | {"model": self.cheap}
         body["messages"].insert(0, {"role": "system", "content": INSTRUCTION})

@@ -13,7 +13,7 @@ class Retry:
 
     @hookimpl
     async def on_request(self, exchange: Exchange) -> Reply | None:
-        if not exchange.generates:
+        if exchange.parent or not exchange.generates:
             return None
         body = exchange.as_chat()
         for _ in range(self.tries):

@@ -9,7 +9,7 @@ MOST_ROUNDS = 5
 @hookimpl
 def on_request(exchange: Exchange) -> Reply | None:
     """Give the model a tool that runs here. A client with tools of its own is left alone."""
-    if exchange.generates and not exchange.tools:
+    if exchange.generates and not (exchange.tools or exchange.parent):
         return Reply.stream(converse(exchange, exchange.as_chat() | {"tools": [TOOL]}))
     return None
 

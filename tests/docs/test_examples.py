@@ -147,3 +147,10 @@ def test_own_backend(way):
         result = rig.send("a b c", model="backwards", **way)
         assert (result.text, result.sent, result.error) == ("c b a", None, None)
         assert rig.send("a b c", **way).text == "a b c"
+
+
+def test_those_that_answer_leave_a_guards_question_alone():
+    others = [example("retry", pattern="."), example("cascade", cheap="c"), example("tool_loop")]
+    result = run([example("guard", model="small"), *others], asked={"small": "safe", "mock": "Hi"})
+    assert result.text == "Hi"
+    assert "tools" not in str([each.sent for each in result.asked])

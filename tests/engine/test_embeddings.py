@@ -71,3 +71,35 @@ async def test_a_decoder_embeds_with_pooling_and_keeps_nothing_between_inputs(en
     first, again = [await embed(client, inputs) for _ in "ab"]
     assert (first @ again.T).diagonal().min() > 0.999
     assert first[0] @ (await embed(client, inputs[0]))[0] > 0.99 > first[0] @ first[1]
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"truncate": True}, "cat " * 510),
+        ({"truncate": "END"}, "cat " * 510),
+        ({"truncate": "START"}, "dog " * 510),
+        ({"truncate_prompt_tokens": -1}, "cat " * 510),
+        ({"truncate_prompt_tokens": 5}, "cat " * 3),
+        ({"truncate_prompt_tokens": 5, "truncation_side": "left"}, "dog " * 3),
+    ],
+    ids=lambda each: str(each)[:60],
+)
+async def test_a_long_input_is_cut_when_the_request_asks(client, fields, kept):
+    text = "cat " * 50_000 + "dog " * 600
+    tokens = (await client.post("/tokenize", {"prompt": "cat " * 600 + "dog " * 600})).json[
+        "tokens"
+    ]
+    expected = await embed(client, kept)
+    assert np.allclose(await embed(client, text, **fields), expected)
+    assert np.allclose(await embed(client, tokens, **fields), expected)
+
+
+@pytest.mark.model
+async def test_embeddings_need_no_v1_and_llama_cpps_clients_get_their_shape(client):
+    (vector,) = await embed(client, "a", truncate=False)
+    bare = await client.post("/embeddings", {"input": "a"})
+    assert np.allclose(bare.json["data"][0]["embedding"], vector)
+    (native,) = (await client.post("/embedding", {"content": "a"})).json
+    assert np.allclose(native["embedding"], [vector])

@@ -11,6 +11,8 @@ WIDTH, HEADS, HEAD, HIDDEN, VOCABULARY, WINDOW, STATE = 64, 2, 32, 128, 512, 16,
 ARCHITECTURES = {"attention": "llama", "sliding": "gemma3", "hybrid": "lfm2", "recurrent": "mamba"}
 # Attention whose positions have rows and columns too, for images.
 GRID = "grid"
+# A decoder that scores a query and a document, which it takes through a template.
+RANKER = "ranker"
 ATTENTION = {f"attn_{each}.weight": (WIDTH, WIDTH) for each in ("q", "k", "v", "output")}
 HEAD_NORMS = {"attn_q_norm.weight": (HEAD,), "attn_k_norm.weight": (HEAD,)}
 POST_NORMS = {"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
@@ -42,12 +44,13 @@ LAYERS = {
     "sliding": [ATTENTION | HEAD_NORMS | POST_NORMS | FEED_FORWARD] * 6,
     "hybrid": [CONVOLUTION | FEED_FORWARD, ATTENTION | HEAD_NORMS | FEED_FORWARD] * 2,
     "recurrent": [STATE_SPACE] * 2,
+    RANKER: [ATTENTION | HEAD_NORMS | FEED_FORWARD],
     GRID: [ATTENTION | {f"attn_{each}.bias": (WIDTH,) for each in "qkv"} | FEED_FORWARD] * 2,
 }
 
 
 def write_odd_model(kind, path):
-    writer = gguf.GGUFWriter(path, "qwen2vl" if kind == GRID else ARCHITECTURES[kind])
+    writer = gguf.GGUFWriter(path, {GRID: "qwen2vl", RANKER: "qwen3", **ARCHITECTURES}[kind])
     writer.add_context_length(4096)
     writer.add_block_count(len(LAYERS[kind]))
     writer.add_embedding_length(WIDTH)
@@ -56,6 +59,11 @@ def write_odd_model(kind, path):
     writer.add_head_count(0 if kind == "recurrent" else HEADS)
     if kind == "sliding":
         writer.add_sliding_window(WINDOW)
+    elif kind == RANKER:
+        writer.add_pooling_type(gguf.PoolingType.RANK)
+        writer.add_string("tokenizer.chat_template.rerank", "<|im_start|>Q:{query} D:{document}?")
+        writer.add_classifier_output_labels(["yes", "no"])
+        writer.add_tensor("cls.output.weight", np.eye(2, WIDTH, dtype=np.float32))
     elif kind == GRID:
         writer.add_rope_dimension_sections([4, 6, 6, 0])
     elif kind == "hybrid":

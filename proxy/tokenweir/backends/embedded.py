@@ -1,9 +1,9 @@
 """The embedded engine as a replica. The hub runs it, and this talks to its socket."""
 
+import re
 import time
 from typing import Any
 
-from tokenweir.apis.tokenize import COUNT_CHAT
 from tokenweir.backends.client.http_client import HttpClient
 from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
 from tokenweir.backends.health import Health
@@ -18,6 +18,13 @@ from tokenweir.net.upload import Upload
 from tokenweir.net.url import Address
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, Reject
+
+# Features of other servers. Asking for one gets the same error as any other missing feature.
+_OTHERS_HAVE = re.compile(
+    r"(/v\d+)?/(audio|images|videos|moderations|realtime|files|uploads|batches|fine_tuning"
+    r"|vector_stores|assistants|threads|conversations|responses|messages|score|classify|pooling"
+    r"|embed|tts|slots|props|lora-adapters)(/|$)"
+)
 
 
 class Engine(OnDemand):
@@ -43,7 +50,7 @@ class Engine(OnDemand):
         body: bytes | Upload,
         patience: float | None = None,
     ) -> UpstreamResponse:
-        if method != "POST" or (path not in ENDPOINTS and path != COUNT_CHAT):
+        if method != "POST" or path not in ENDPOINTS:
             return await self._answer_unloaded(method, path)
         return await self._wake_and_send(method, path, "", sent, body)
 
@@ -62,7 +69,10 @@ class Engine(OnDemand):
         else:
             served = ", ".join(each for each in ENDPOINTS if each.startswith("/v1/"))
             message = f"The embedded engine has no {method} {path[:200]}; it answers POST {served}."
-            refusal = Reject(message, 404, code="unknown_url")
+            if method == "POST" and _OTHERS_HAVE.match(path):
+                refusal = Reject(message, param="model", code="unsupported_parameter")
+            else:
+                refusal = Reject(message, 404, code="unknown_url")
             status, json = refusal.status, refusal.json
         headers = Headers({"Content-Type": "application/json"})
         return BufferedResponse(status, headers, jsonio.dumps(json))

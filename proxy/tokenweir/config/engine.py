@@ -13,13 +13,20 @@ from tokenweir.config.backend import IdleTime, Queueing
 from tokenweir.config.model_source import hub_source
 from tokenweir.util.units import Count, Mebibytes, Size, Tokens
 
-#: What the engine answers, by the path that is POSTed to.
-ENDPOINTS = {
-    "/v1/chat/completions": "chat",
+_BY_PATH = {
     "/chat/completions": "chat",
-    "/v1/completions": "completions",
-    "/v1/embeddings": "embeddings",
+    "/completions": "completions",
+    "/completion": "native",
+    "/infill": "infill",
+    **dict.fromkeys(("/embeddings", "/embedding"), "embeddings"),
+    **dict.fromkeys(("/rerank", "/reranking"), "rerank"),
+    "/tokenize": "tokenize",
+    "/detokenize": "detokenize",
+    "/apply-template": "apply-template",
+    "/chat/completions/input_tokens": "count",
 }
+#: What the engine answers, by the path that is POSTed to. Cohere's clients use /v2.
+ENDPOINTS = {base + path: name for base in ("/v1", "", "/v2") for path, name in _BY_PATH.items()}
 #: The proxy names each request's client in this header, so that clients can take turns.
 CLIENT_HEADER = "X-Tokenweir-Client"
 # llama.cpp has 256 sequence ids, and cached prefixes need some too.
@@ -62,7 +69,7 @@ class EngineOptions(Queueing):
     draft: Literal["auto", "off"] | str = "auto"
     chat_template: Path | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    pooling: Literal["mean", "cls", "last"] | None = None
+    pooling: Literal["mean", "cls", "last", "rank"] | None = None
     #: The GGUF of a vision model's projector. `auto` looks beside the model.
     mmproj: Literal["auto", "off"] | str = "auto"
     #: The most images in one request.

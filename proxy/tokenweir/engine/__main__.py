@@ -37,11 +37,12 @@ def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]
         raise StartupError(f"llama-cpp-python does not load; build it anew: {error}") from None
     from tokenweir.engine.endpoints.embed import Embedder
     from tokenweir.engine.endpoints.generate import Generator
+    from tokenweir.engine.endpoints.rerank import Reranker
     from tokenweir.engine.server import Api
 
     loop = eventloop.new()
     model = Model(path, options)
-    service = (Embedder if model.embeds else Generator)(model, loop)
+    service = (Reranker if model.ranks else Embedder if model.embeds else Generator)(model, loop)
     threading.Thread(target=loop.run_forever, name="http", daemon=True).start()
     asyncio.run_coroutine_threadsafe(Api(service).listen(socket_path), loop).result()
     gc.freeze()

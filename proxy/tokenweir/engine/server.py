@@ -6,26 +6,27 @@ from typing import Any
 
 from aiohttp import web
 
-from tokenweir.apis.tokenize import COUNT_CHAT
 from tokenweir.config.engine import CLIENT_HEADER, ENDPOINTS
 from tokenweir.engine.clients import Client, Clients
-from tokenweir.engine.endpoints.embed import Embedder
 from tokenweir.engine.endpoints.generate import Generator
+from tokenweir.engine.endpoints.pooling import Pooler
+from tokenweir.engine.endpoints.replies import json_response
 from tokenweir.engine.grammar.constraints import CONSTRAINT_FIELDS
 from tokenweir.engine.grammar.matcher import STACK_SIZE
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
 
-_ENDPOINTS = ENDPOINTS | {COUNT_CHAT: "tokenize"}
 _LONG_BODY = 4096
-_SLOW_TO_PREPARE = frozenset({*CONSTRAINT_FIELDS, "structured_outputs", "tools", "functions"})
+_SLOW_TO_PREPARE = frozenset(
+    {*CONSTRAINT_FIELDS, "structured_outputs", "tools", "functions", "dry_multiplier"}
+)
 _PREPARE_SECONDS = 60
 # Roughly what a waiting request takes: its connection and jobs, and its body as objects and tokens.
 _BYTES_A_REQUEST, _BYTES_A_BODY_BYTE = 2**16, 16
 
 
 class Api:
-    def __init__(self, service: Generator | Embedder) -> None:
+    def __init__(self, service: Generator | Pooler) -> None:
         self._service: Any = service
         threading.stack_size(STACK_SIZE)
         self._clients = Clients()
@@ -46,47 +47,34 @@ class Api:
     async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
         if http.path == "/health":
             if self._service.watchdog.is_stuck:
-                return _json_response({"status": "stuck"}, 503)
-            return _json_response({"status": "ok"})
+                return json_response({"status": "stuck"}, 503)
+            return json_response({"status": "ok"})
         if http.path == "/figures":
             is_generator = isinstance(self._service, Generator)
-            return _json_response(self._service.figures() if is_generator else {})
+            return json_response(self._service.figures() if is_generator else {})
         size = _BYTES_A_REQUEST + _BYTES_A_BODY_BYTE * (http.content_length or 0)
         try:
             with self._clients.admit(http.headers.get(CLIENT_HEADER, ""), size) as client:
-                order = await self._prepare(
-                    await http.content.read(), _ENDPOINTS[http.path], client
-                )
-                if isinstance(order, int):
-                    return _json_response(
-                        {"object": "response.input_tokens", "input_tokens": order}
-                    )
-                answer: web.StreamResponse | dict[str, Any]
-                answer = await self._service.answer(http, order, client)
+                order = await self._prepare(await http.content.read(), http.path, client)
+                if isinstance(order, dict):
+                    return json_response(order)
+                answer: web.StreamResponse = await self._service.answer(http, order, client)
+                return answer
         except Reject as refusal:
-            response = _json_response(refusal.json, refusal.status)
-            response.headers.update(refusal.headers)
-            return response
-        return _json_response(answer) if isinstance(answer, dict) else answer
+            return json_response(refusal.json, refusal.status, refusal.headers)
 
-    async def _prepare(self, data: bytes, endpoint: str, client: Client) -> object:
-        if endpoint not in self._service.endpoints:
-            does = "makes embeddings" if endpoint != "embeddings" else "generates text"
-            message = f"This model {does}, and cannot answer on the {endpoint} endpoint."
+    async def _prepare(self, data: bytes, path: str, client: Client) -> object:
+        if (prepare := self._service.endpoints.get(ENDPOINTS[path])) is None:
+            message = f"This model {self._service.ability}, and cannot answer on {path}."
             raise Reject(message, param="model", code="unsupported_parameter")
-        prepare = self._service.count if endpoint == "tokenize" else self._service.prepare
         if len(data) <= _LONG_BODY and _SLOW_TO_PREPARE.isdisjoint(body := jsonio.loads(data)):
-            return prepare(body, endpoint)
+            return prepare(body)
         try:
             async with asyncio.timeout(_PREPARE_SECONDS):
-                return await client.run(lambda: prepare(jsonio.loads(data), endpoint))
+                return await client.run(lambda: prepare(jsonio.loads(data)))
         except TimeoutError:
             message = (
                 f"The prompt and constraints were not prepared within {_PREPARE_SECONDS} seconds; "
                 "send simpler ones, or fewer at once."
             )
             raise Reject(message, 422, code="request_too_complex") from None
-
-
-def _json_response(json: dict[str, Any], status: int = 200) -> web.Response:
-    return web.Response(body=jsonio.dumps(json), status=status, content_type="application/json")

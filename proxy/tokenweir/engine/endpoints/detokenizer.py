@@ -7,13 +7,17 @@ from collections.abc import Callable, Sequence
 
 class TextStream:
     def __init__(
-        self, stops: Sequence[str], could_end_after: Callable[[str], bool] | None = None
+        self,
+        stops: Sequence[str],
+        could_end_after: Callable[[str], bool] | None = None,
+        keeps_stop: bool = False,
     ) -> None:
         """`could_end_after` can overrule a stop string. It is shown each part of the text once."""
         self._stops = tuple(sorted({stop for stop in stops if stop}))
         self._first_characters = {stop[0] for stop in self._stops}
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._could_end_after = could_end_after
+        self._keeps_stop = keeps_stop
         self._held = ""
         #: Text that was sent but not shown to `could_end_after`, and how much of `_held` was.
         self._unshown: list[str] = []
@@ -28,21 +32,25 @@ class TextStream:
         """The text that can be sent now. `stopped` is set when a stop string has come."""
         new = self._decoder.decode(piece)
         self.length += len(new)
-        if not self._stops:
+        if not (self._stops or self._could_end_after):
             return new
         text = self._held + new
         for start in self._stop_starts(text) if may_stop else ():
-            if self._may_end_at(text, start):
-                self.stopped, self._held = True, ""
-                # The shortest is the first to have been complete.
-                self.stop = next(each for each in self._stops if text.startswith(each, start))
-                return text[:start]
+            # The shortest is the first to have been complete.
+            stop = next(each for each in self._stops if text.startswith(each, start))
+            end = start + len(stop) if self._keeps_stop else start
+            if self._may_end_at(text, end):
+                self.stopped, self._held, self.stop = True, "", stop
+                return text[:end]
         safe = next((at for at in range(len(text)) if self._may_begin_stop(text, at)), len(text))
         self._held = text[safe:]
         if self._could_end_after:
             self._unshown.append(text[self._shown : safe])
             self._shown = max(0, self._shown - safe)
         return text[:safe]
+
+    def may_end_here(self) -> bool:
+        return self._may_end_at(self._held, len(self._held))
 
     def _stop_starts(self, text: str) -> list[int]:
         # Only a match that ends in the new text counts; earlier ones were passed over.

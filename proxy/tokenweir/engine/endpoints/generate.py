@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import json
+from collections.abc import Callable
+from typing import Any
 
 from aiohttp import web
 
@@ -14,14 +17,21 @@ from tokenweir.engine.drafting.draft_model import DraftModel
 from tokenweir.engine.drafting.loading import model_to_draft_with
 from tokenweir.engine.endpoints.choice import Part
 from tokenweir.engine.endpoints.generation import Generation, Order
+from tokenweir.engine.endpoints.infill import Infill
+from tokenweir.engine.endpoints.native_replies import NativeShape
 from tokenweir.engine.endpoints.prompts import MOST_PROMPTS, PromptReader
-from tokenweir.engine.endpoints.replies import Json, Shape
+from tokenweir.engine.endpoints.replies import Json, Shape, json_response
 from tokenweir.engine.endpoints.request import Request, StreamOptions, read_request
+from tokenweir.engine.endpoints.sampler_order import sampler_order
+from tokenweir.engine.endpoints.tokenize import Tokenizer
 from tokenweir.engine.grammar.constraints import constraint_in
 from tokenweir.engine.grammar.matcher import Grammars, refuse_if_too_intricate
 from tokenweir.engine.llama.model import Model
 from tokenweir.engine.llama.sizing import context_for_generating, measure_memory
+from tokenweir.engine.llama.vocabulary import DEFUSED, well_formed
+from tokenweir.engine.scheduling.penalties import make_dry
 from tokenweir.engine.scheduling.sampling import BANNED, Sampling, recommended_sampling
+from tokenweir.engine.scheduling.sampling_settings import Dry
 from tokenweir.engine.scheduling.scheduler import Reports, Scheduler
 from tokenweir.engine.scheduling.speculation import Speculation
 from tokenweir.net.event import Event
@@ -32,10 +42,12 @@ _MOST_ENTRIES = 2_000_000
 # Writing out more than this would hold up the other replies, so a thread does it.
 _FEW_ENTRIES = 2000
 _MOST_UNSENT = 128
+# llama-server's defaults.
+_DRY_BASE, _DRY_ALLOWED_LENGTH, _DRY_WINDOW, _DRY_BREAKERS = 1.75, 2, 64, ("\n", ":", '"', "*")
 
 
 class Generator:
-    endpoints = ("chat", "completions", "tokenize")
+    ability = "generates text"
 
     def __init__(self, model: Model, loop: asyncio.AbstractEventLoop) -> None:
         """To be made on the thread that will call `run`."""
@@ -51,6 +63,20 @@ class Generator:
         speculation = Speculation(context, memory.can_cut, model.options.draft != "off", drafter)
         self.layout = layout = context.layout
         self._prompts = PromptReader(model.vocabulary, layout.context, model.vocabulary.tokenize)
+        self._infill = Infill(model.vocabulary, self._prompts, layout.context)
+        self._fingerprint = model.fingerprint()
+        tokenizer = Tokenizer(model.vocabulary, self._prompts, self._chat_prompt)
+        #: Each gives an order to answer, or the whole reply. Any thread may call them.
+        self.endpoints: dict[str, Callable[[Json], Order | Json]] = {
+            name: functools.partial(self.prepare, endpoint=name)
+            for name in ("chat", "completions", "native", "infill")
+        }
+        self.endpoints |= {
+            "tokenize": tokenizer.tokenize,
+            "detokenize": tokenizer.detokenize,
+            "apply-template": self._apply_template,
+            "count": self._count,
+        }
         # One wake-up a step. The event loop turns tokens into replies during the next one.
         self._scheduler = Scheduler(
             context,
@@ -70,7 +96,7 @@ class Generator:
             self.description += f", drafts from {name}"
 
     def prepare(self, body: Json, endpoint: str) -> Order:
-        """All that can refuse a request, and all that can take long. Any thread may call it."""
+        """All that can refuse a request, and all that can take long."""
         request = read_request(body, endpoint, Request)
         request.check()
         grammar = guide = turn = None
@@ -92,23 +118,59 @@ class Generator:
                 guide = self._grammars.compile(str(turn.grammar), param, is_spelt_out)
         given, param = (turn.prompt, "messages") if turn else (body.get("prompt"), "prompt")
         demanded = (request.ignore_eos and request.limit) or request.min_tokens
-        prompts = self._prompts.read(given, param, reply=demanded or int(request.limit != 0))
+        reply = demanded or int(request.limit != 0)
+        if endpoint == "infill":
+            prompts = [self._infill.read(body, request.limit, reply)]
+        elif request.suffix:
+            prompts = self._infill.with_suffix(given, request.suffix, reply)
+        else:
+            prompts = self._prompts.read(given, param, reply)
+        for token in request.stop_token_ids or ():
+            self._prompts.token_id(token, "stop_token_ids")
         if len(prompts) * (request.n or 1) > MOST_PROMPTS:
             message = f"n times the number of prompts must be at most {MOST_PROMPTS}"
             raise Reject(message, param="n")
         vocabulary, context = self._model.vocabulary, self.layout.context
         predicted = request.prediction.tokens(vocabulary, context) if request.prediction else None
-        return Order(request, prompts, self._sampling(request), guide, turn, predicted)
+        sampling = self._sampling(request, sampler_order(body))
+        is_native = endpoint in ("native", "infill")
+        return Order(request, prompts, sampling, guide, turn, predicted, is_native)
 
-    def count(self, body: Json, endpoint: str) -> int:
-        """The tokens of a chat request's prompt, even one that is too long to answer."""
+    def _chat_prompt(self, body: Json) -> str:
         refuse_if_too_intricate(body.get("tools"), "tools")
         constraint = constraint_in(body)
-        turn = self._chat.prepare(body, constraint and constraint.grammar)
-        return self._prompts.count(turn.prompt)
+        return self._chat.prepare(body, constraint and constraint.grammar).prompt
 
-    def _sampling(self, request: Request) -> Sampling:
-        given = {each.name: getattr(request, each.name) for each in dataclasses.fields(Sampling)}
+    def _count(self, body: Json) -> Json:
+        count = len(self._prompts.all_of(self._chat_prompt(body)))
+        return {"object": "response.input_tokens", "input_tokens": count}
+
+    def _apply_template(self, body: Json) -> Json:
+        """Without the BOS that tokenizing adds, as llama-server gives it."""
+        vocabulary = self._model.vocabulary
+        prompt = well_formed(self._chat_prompt(body).replace(DEFUSED, ""))
+        return {"prompt": prompt.removeprefix("".join(map(vocabulary.text_of, vocabulary.opening)))}
+
+    def _dry(self, request: Request) -> Dry | None:
+        base = _DRY_BASE if request.dry_base is None else request.dry_base
+        window = _DRY_WINDOW if request.dry_penalty_last_n is None else request.dry_penalty_last_n
+        if not request.dry_multiplier or base < 1 or not window:
+            return None
+        allowed, breakers = request.dry_allowed_length, request.dry_sequence_breakers
+        return make_dry(
+            self._model.vocabulary,
+            request.dry_multiplier,
+            base,
+            _DRY_ALLOWED_LENGTH if allowed is None else allowed,
+            window if 0 < window < self.layout.context else self.layout.context,
+            _DRY_BREAKERS if breakers is None else tuple(breakers),
+        )
+
+    def _sampling(self, request: Request, order: tuple[str, ...]) -> Sampling:
+        given = {
+            each.name: getattr(request, each.name, None) for each in dataclasses.fields(Sampling)
+        }
+        given["order"], given["dry"] = order, self._dry(request)
         given["logit_bias"] = {
             self._prompts.token_id(token, "logit_bias"): BANNED if bias is False else bias
             for token, bias in dict(request.logit_bias or ()).items()
@@ -118,21 +180,28 @@ class Generator:
 
     async def answer(
         self, http: web.BaseRequest, order: Order, client: Client
-    ) -> web.StreamResponse | Json:
+    ) -> web.StreamResponse:
         request, vocabulary = order.request, self._model.vocabulary
-        shape = Shape(
-            vocabulary,
-            self._model.options.model_id,
-            chat=order.turn is not None,
-            streamed=bool(request.stream),
-            logprobs=request.alternatives is not None,
-        )
+        model_id = self._model.options.model_id
+        shape: Shape | NativeShape
+        if order.is_native:
+            shape = NativeShape(vocabulary, model_id, order)
+        else:
+            shape = Shape(
+                vocabulary,
+                model_id,
+                self._fingerprint,
+                chat=order.turn is not None,
+                streamed=bool(request.stream),
+                logprobs=request.alternatives is not None,
+            )
         generation = Generation(order, client, vocabulary, self.layout, self._scheduler.submit)
         try:
             if request.stream:
-                options = request.stream_options or StreamOptions()
-                return await _stream(http, generation, shape, options, client)
-            return await _whole(generation, shape, request, client) | {"usage": generation.usage}
+                options = None if order.is_native else request.stream_options
+                return await _stream(http, generation, shape, options or StreamOptions(), client)
+            whole = await _whole(generation, shape, request, client)
+            return json_response(whole if order.is_native else whole | {"usage": generation.usage})
         finally:
             generation.abandon()
 
@@ -156,7 +225,9 @@ def _entries(part: Part) -> int:
     return sum([1 + len(each.score.top) for each in part.scored if each.score])
 
 
-async def _whole(generation: Generation, shape: Shape, request: Request, client: Client) -> Json:
+async def _whole(
+    generation: Generation, shape: Shape | NativeShape, request: Request, client: Client
+) -> Any:
     parts, entries = [], 0
     while not generation.is_finished:
         parts.append(part := await generation.next_part())
@@ -172,7 +243,7 @@ async def _whole(generation: Generation, shape: Shape, request: Request, client:
 async def _stream(
     http: web.BaseRequest,
     generation: Generation,
-    shape: Shape,
+    shape: Shape | NativeShape,
     options: StreamOptions,
     client: Client,
 ) -> web.StreamResponse:
@@ -196,9 +267,10 @@ async def _stream(
                 is_long = part.scored and _entries(part) > _FEW_ENTRIES
                 chunks = await client.run(shape.chunks, part) if is_long else shape.chunks(part)
                 ready += map(frame, chunks)
-            if options.include_usage:
-                ready.append(frame({**shape.envelope, "choices": []}, with_usage=True))
-            ready.append(DONE)
+            if isinstance(shape, Shape):
+                if options.include_usage:
+                    ready.append(frame({**shape.envelope, "choices": []}, with_usage=True))
+                ready.append(DONE)
         except Failure as failure:
             ready.append(frame(failure.json, with_usage=False))
         await response.write_eof(b"".join(ready))

@@ -13,6 +13,7 @@ from tokenweir.engine.chat import Turn
 from tokenweir.engine.clients import Client
 from tokenweir.engine.endpoints.choice import Choice, Part, echo_scores
 from tokenweir.engine.endpoints.detokenizer import TextStream
+from tokenweir.engine.endpoints.line_limits import LineLimits
 from tokenweir.engine.endpoints.prediction import count_accepted
 from tokenweir.engine.endpoints.prompts import Prompt
 from tokenweir.engine.endpoints.request import Request
@@ -35,6 +36,8 @@ class Order:
     #: On chat.
     turn: Turn | None
     prediction: "array[int] | None" = None
+    #: Whether it is answered in llama.cpp's own shape.
+    is_native: bool = False
 
 
 class Generation:
@@ -54,8 +57,9 @@ class Generation:
         request = order.request
         self._n = request.n or 1
         self._stops = request.stops
-        # A stop string must not leave an answer that breaks its constraint.
-        self._is_judged = bool(order.guide and self._stops)
+        self._stop_tokens = frozenset(request.stop_token_ids or ())
+        # A stop string or token must not leave an answer that breaks its constraint.
+        self._is_judged = bool(order.guide and (self._stops or self._stop_tokens))
         self._salt = object() if request.cache_prompt is False else request.cache_salt
         self._inbox: asyncio.Queue[tuple[int, Progress]] = asyncio.Queue()
         self._under_way: dict[int, tuple[Choice, Job]] = {}
@@ -145,16 +149,22 @@ class Generation:
         return b"".join(map(self._vocabulary.spelling, tokens)).decode(errors="replace")
 
     def _start(self, count: int) -> None:
-        order = self._order
+        order, request = self._order, self._order.request
         for index in itertools.islice(self._unstarted, count):
             prompt = order.prompts[index // self._n]
             job = self._job(index, prompt)
             judge = _judge(order.guide) if order.guide and self._is_judged else None
             offset = 0 if job.alternatives is None else len(self._text_of(prompt))
-            text = TextStream(self._stops, judge)
-            self._under_way[index] = Choice(index, self._vocabulary, text, order.turn, offset), job
+            text = TextStream(self._stops, judge, bool(request.include_stop_str_in_output))
+            indent, seconds = request.n_indent or 0, (request.t_max_predict_ms or 0) / 1000
+            lines = LineLimits(indent, seconds) if indent or seconds > 0 else None
+            choice = Choice(
+                index, self._vocabulary, text, order.turn, offset, self._stop_tokens, lines
+            )
+            self._under_way[index] = choice, job
             self._unheard.add(index)
-            if job.max_tokens or job.scores_prompt:
+            # Editors ask /infill for no tokens, to have the prompt in the cache when they type.
+            if job.max_tokens or job.scores_prompt or order.is_native:
                 self._submit(job)
             else:
                 job.report(Progress((), finish_reason="length"))

@@ -5,15 +5,24 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from aiohttp import web
+
 from tokenweir.engine.endpoints.choice import Part, Scored
 from tokenweir.engine.llama.vocabulary import Vocabulary
+from tokenweir.util import jsonio
 
 Json = dict[str, Any]
 
 
 class Shape:
     def __init__(
-        self, vocabulary: Vocabulary, model_id: str, chat: bool, streamed: bool, logprobs: bool
+        self,
+        vocabulary: Vocabulary,
+        model_id: str,
+        fingerprint: str,
+        chat: bool,
+        streamed: bool,
+        logprobs: bool,
     ) -> None:
         self._vocabulary = vocabulary
         self._chat = chat
@@ -25,6 +34,7 @@ class Shape:
             "object": kind if chat else "text_completion",
             "created": int(time.time()),
             "model": model_id,
+            "system_fingerprint": fingerprint,
         }
 
     def chunks(self, part: Part) -> list[Json]:
@@ -41,13 +51,10 @@ class Shape:
         return [{**self.envelope, "choices": [choice]} for choice in choices]
 
     def whole(self, parts: Iterable[Part]) -> Json:
-        by_choice: dict[int, list[Part]] = {}
-        for part in parts:
-            by_choice.setdefault(part.choice, []).append(part)
         choices = []
-        for index, own in sorted(by_choice.items()):
+        for own in by_choice(parts):
             message = _message([delta for part in own for delta in part.deltas])
-            choices.append(self._choice(index, "message", message, own[-1]))
+            choices.append(self._choice(own[0].choice, "message", message, own[-1]))
             if self._logprobs:
                 choices[-1]["logprobs"] = self._describe([s for part in own for s in part.scored])
         return {**self.envelope, "choices": choices}
@@ -59,36 +66,53 @@ class Shape:
         else:
             text = said.get("content", "")
             choice = {"index": index, "text": text, "logprobs": None, "finish_reason": reason}
-        if last and last.stop:
+        if last and last.stop is not None:
             choice["stop_reason"] = last.stop  # As vLLM names it.
         return choice
 
     def _describe(self, scored: Sequence[Scored]) -> Json:
         if self._chat:
             content = [
-                self._entry(token, score.logprob)
-                | {"top_logprobs": [self._entry(*each) for each in score.top]}
+                logprob_entry(self._vocabulary, token, score.logprob)
+                | {"top_logprobs": [logprob_entry(self._vocabulary, *each) for each in score.top]}
                 for token, score, _ in scored
                 if score
             ]
             return {"content": content, "refusal": None}
         return {
-            "tokens": [self._name(each.token) for each in scored],
+            "tokens": [_name(self._vocabulary, each.token) for each in scored],
             "token_logprobs": [each.score and each.score.logprob for each in scored],
             "top_logprobs": [
-                score and {self._name(t): p for t, p in [*score.top, (token, score.logprob)]}
+                score
+                and {_name(self._vocabulary, t): p for t, p in [*score.top, (token, score.logprob)]}
                 for token, score, _ in scored
             ],
             "text_offset": [each.offset for each in scored],
         }
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = list(self._vocabulary.spelling(token))
-        return {"token": self._name(token), "logprob": logprob, "bytes": data}
 
-    def _name(self, token: int) -> str:
-        # Escapes keep apart the tokens that are pieces of a character.
-        return self._vocabulary.spelling(token).decode(errors="backslashreplace")
+def json_response(
+    json: Any, status: int = 200, headers: dict[str, str] | None = None
+) -> web.Response:
+    body = jsonio.dumps(json)
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def by_choice(parts: Iterable[Part]) -> list[list[Part]]:
+    groups: dict[int, list[Part]] = {}
+    for part in parts:
+        groups.setdefault(part.choice, []).append(part)
+    return [groups[index] for index in sorted(groups)]
+
+
+def logprob_entry(vocabulary: Vocabulary, token: int, logprob: float) -> Json:
+    data = list(vocabulary.spelling(token))
+    return {"token": _name(vocabulary, token), "logprob": logprob, "bytes": data}
+
+
+def _name(vocabulary: Vocabulary, token: int) -> str:
+    # Escapes keep apart the tokens that are pieces of a character.
+    return vocabulary.spelling(token).decode(errors="backslashreplace")
 
 
 def _message(deltas: list[Json]) -> Json:

@@ -1,6 +1,8 @@
 """A model's weights, on the devices that the options choose, and what its GGUF says about it."""
 
 import ctypes
+import hashlib
+import importlib.metadata
 import os
 from pathlib import Path
 
@@ -9,8 +11,12 @@ from llama_cpp import llama_cpp
 from tokenweir.config.engine import EngineOptions
 from tokenweir.engine.llama import bindings, hardware
 from tokenweir.engine.llama.draft_head import has_draft_head
+from tokenweir.engine.llama.gguf_header import names_in
 from tokenweir.engine.llama.vocabulary import Vocabulary
 from tokenweir.util.errors import StartupError
+
+# The end of the file is weights, and reading all of it would take long.
+_FINGERPRINTED_BYTES = 2**22
 
 
 class Model:
@@ -31,8 +37,9 @@ class Model:
         self.window = llama_cpp.llama_model_n_swa(self.handle)
         self.pooling = self._pooling()
         self.embeds = self.pooling > llama_cpp.LLAMA_POOLING_TYPE_NONE
-        if self.pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK:
-            raise StartupError(f"{path.name} is a reranker; the engine generates and embeds")
+        self.ranks = self.pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK
+        if options.pooling == "rank" and not self._has_classifier():
+            raise StartupError(f"pooling is rank, but {path.name} has no layer that gives a score")
         if not self.embeds and not self._generates():
             raise StartupError(
                 f"{path.name} is not a model that generates text token by token; "
@@ -61,7 +68,29 @@ class Model:
     def _pooling(self) -> int:
         if self.options.pooling:
             return int(getattr(llama_cpp, f"LLAMA_POOLING_TYPE_{self.options.pooling.upper()}"))
-        return int(self._hyperparameter("pooling_type") or llama_cpp.LLAMA_POOLING_TYPE_NONE)
+        if named := self._hyperparameter("pooling_type"):
+            return int(named)
+        # Most GGUF files of cross-encoders name no pooling.
+        ranks = not self._generates() and self._has_classifier()
+        return int(
+            llama_cpp.LLAMA_POOLING_TYPE_RANK if ranks else llama_cpp.LLAMA_POOLING_TYPE_NONE
+        )
+
+    def _has_classifier(self) -> bool:
+        return not names_in(self.path).tensors.isdisjoint({"cls.weight", "cls.output.weight"})
+
+    def fingerprint(self) -> str:
+        """Changes with the weights, the software and the settings that bear on an answer."""
+        options = self.options
+        with self.path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _FINGERPRINTED_BYTES))
+            digest = hashlib.sha256(file.read())
+        template = options.chat_template and options.chat_template.read_bytes()
+        versions = map(importlib.metadata.version, ("tokenweir", "llama-cpp-python"))
+        settings = (options.kv_type, options.flash_attention, options.chat_template_kwargs)
+        digest.update(ascii([size, template, *versions, *settings, self.device]).encode())
+        return f"fp_{digest.hexdigest()[:10]}"
 
     def _generates(self) -> bool:
         return not (

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 from llama_cpp import llama_cpp
 
 # Noncharacters, which Unicode sets aside for a program's own use. No token spans this mark.
@@ -64,10 +65,18 @@ class Vocabulary:
                     self.specials[text] = token
         self._marker_start = _start_of(marker for marker in markers if len(marker) > 1)
         self._seam = _start_of(_seams(markers, added))
+        around = self._tokenize("", add_special=True)
+        #: The special tokens that the model wants before a text, and after it.
+        self.opening, self.closing = around[: self._adds_bos], around[self._adds_bos :]
+        self.adds_space = b"".join(map(self.piece, self._tokenize("a"))).startswith(b" ")
 
     def text_of(self, token: int) -> str:
         """How a token is spelt, control tokens included."""
         return "" if token < 0 else self.spelling(token).decode(errors="replace")
+
+    def stored_text(self, token: int) -> str:
+        """As the tokenizer's own files have it, with its signs for blanks."""
+        return str(llama_cpp.llama_vocab_get_text(self.handle, token).decode(errors="replace"))
 
     def _piece(self, token: int, special: bool) -> bytes:
         size = -llama_cpp.llama_token_to_piece(self.handle, token, b"", 0, 0, special)
@@ -98,6 +107,13 @@ class Vocabulary:
             start = seam.start()
         yield text[start:]
 
+    def encode(self, text: str, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        """The tokens of a text just as it is."""
+        if not parse_special or len(text) <= _SECTION:
+            return self._tokenize(text, add_special, parse_special)
+        tokens = list(itertools.chain.from_iterable(map(self._tokenize, self._sections(text))))
+        return [*self.opening, *tokens, *self.closing] if add_special else tokens
+
     def tokenize_input(self, text: str) -> list[int]:
         """The tokens of a text to embed, between whichever special ones the model wants."""
         return self._tokenize(text, add_special=True, parse_special=False)
@@ -117,16 +133,18 @@ class Vocabulary:
         data = well_formed(text).encode()
         # SentencePiece turns a space into three bytes, and may add one.
         room = 3 * len(data) + 8
-        tokens = (llama_cpp.llama_token * room)()
+        tokens = np.empty(room, np.int32)
+        first = llama_cpp.llama_token.from_buffer(tokens.data)
         count = llama_cpp.llama_tokenize(
-            self.handle, data, len(data), tokens, room, add_special, parse_special
+            self.handle, data, len(data), first, room, add_special, parse_special
         )
-        return tokens[:count]
+        listed: list[int] = tokens[:count].tolist()
+        return listed
 
 
 def well_formed(text: str) -> str:
     """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
-    return _SURROGATE.sub("\ufffd", text)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def _seams(markers: set[str], added: dict[str, bool]) -> list[str]:

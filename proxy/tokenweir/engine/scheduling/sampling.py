@@ -5,67 +5,39 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from llama_cpp import llama_cpp
 from numpy.typing import NDArray
 
-from tokenweir.engine.llama import bindings
+from tokenweir.engine.llama import bindings, samplers
 from tokenweir.engine.llama.context import SHORTLIST, Context
 from tokenweir.engine.llama.model import Model
+from tokenweir.engine.scheduling.penalties import (
+    DryPenalty,
+    InChain,
+    Penalties,
+    Penalty,
+    RecentPenalties,
+    Together,
+)
+from tokenweir.engine.scheduling.sampling_settings import LOWEST_TEMPERATURE
+from tokenweir.engine.scheduling.sampling_settings import Sampling as Sampling
 
 _RANDOM_SEED = 0xFFFFFFFF
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _GROUPS = 1024
 _LOWEST_FINITE = float(np.finfo(np.float32).min)
 #: The logit of a banned token. Finite, so that a grammar that allows nothing else can have it.
 BANNED = -1e30
-_apply = bindings.bind("llama_sampler_apply", None, ctypes.c_void_p, ctypes.c_void_p)
+_LOWEST_ALLOWED = -1e20
+# llama.cpp's infill sampler compares every candidate with every other.
+_MOST_FOR_INFILL = 128
+_MIROSTAT_SAMPLE = 100  # How many tokens its first version estimates from, as in llama-server.
 _sample = bindings.bind(
     "llama_sampler_sample", ctypes.c_int32, *[ctypes.c_void_p] * 2, ctypes.c_int32
 )
-
-
-class _Candidates(ctypes.Structure):
-    """llama_token_data_array, with a plain address that is quick to set."""
-
-    _fields_ = (
-        ("data", ctypes.c_size_t),
-        ("size", ctypes.c_size_t),
-        ("selected", ctypes.c_int64),
-        ("sorted", ctypes.c_bool),
-    )
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The defaults are llama-server's."""
-
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    #: How many of the last tokens the penalties count; -1 for all.
-    penalty_window: int = -1
-    temperature_last: bool = True
-    seed: int = -1
-    logit_bias: dict[int, float] = field(default_factory=dict)
-
-    @property
-    def contenders(self) -> int:
-        """How many of the best logits can be chosen; 0 for all."""
-        # Dividing by a lower temperature overflows the logits.
-        return 1 if self.temperature < 1e-5 else max(self.top_k, 0)
-
-    @property
-    def has_penalties(self) -> bool:
-        is_set = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
-        return bool(is_set and self.penalty_window)
 
 
 def recommended_sampling(model: Model) -> Sampling:
@@ -83,17 +55,39 @@ class Sampler:
         self._ends, self._suppressed = _special_tokens(context.model)
         self._biased = np.fromiter(sampling.logit_bias, np.intp)
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
-        kind = _Penalties if sampling.penalty_window < 0 else _RecentPenalties
-        self.penalties = kind(sampling, prompt) if sampling.has_penalties else None
-        self._chain = _chain(sampling)
-        self._candidates = _Candidates()
-        self._candidates_address = ctypes.addressof(self._candidates)
+        self._is_common = sampling.is_common
+        self._sigmas = sampling.top_n_sigma if "top_n_sigma" in sampling.on_whole_row else 0
+        penalties: list[Penalty] = []
+        for name in sampling.on_whole_row:
+            if name == "penalties":
+                kind = Penalties if sampling.penalty_window < 0 else RecentPenalties
+                penalties.append(kind(sampling, prompt))
+            elif name == "dry" and sampling.dry:
+                penalties.append(DryPenalty(sampling.dry, prompt))
+        stages = _stages(sampling, context)
+        windows = {
+            "penalties": _window(sampling, context),
+            "dry": sampling.dry and sampling.dry.window,
+        }
+        penalties += [
+            InChain(stage, prompt[-size:]) for name, stage in stages if (size := windows.get(name))
+        ]
+        self.penalties = Together(penalties) if penalties else None
+        self._adaptive = dict(stages).get("adaptive_p")
+        settings = llama_cpp.llama_sampler_chain_default_params()
+        settings.no_perf = True
+        self._chain = llama_cpp.llama_sampler_chain_init(settings)
+        for _, stage in stages:
+            samplers.add_to_chain(self._chain, stage)
+        # llama.cpp's own loop would show such a penalty each token a second time.
+        self._draws_in_place = self._is_common and windows.keys().isdisjoint(sampling.in_chain)
 
     @property
     def can_use_shortlist(self) -> bool:
         """Whether every token that could be drawn is sure to be in the device's shortlist."""
         spare = SHORTLIST - len(self._ends) - len(self._suppressed)
-        return 0 < self._contenders <= spare and not (self.penalties or len(self._biased))
+        is_plain = self._is_common and not (self.penalties or len(self._biased))
+        return is_plain and 0 < self._contenders <= spare
 
     def sample(
         self,
@@ -115,26 +109,38 @@ class Sampler:
             np.putmask(logits, ~allowed, -math.inf)
         if self._contenders == 1:
             return int(logits.argmax())
+        if self._sigmas:
+            _keep_within_sigmas(logits, self._sigmas)
         if len(logits) > 2 * _GROUPS and 0 < self._contenders <= _GROUPS // 4:
             tokens = _shortlist(logits, self._contenders)
-            candidates = np.zeros(len(tokens), _CANDIDATE)
-            candidates["id"], candidates["logit"] = tokens, logits[tokens]
-            return int(candidates["id"][self.draw(candidates.ctypes.data, len(tokens))])
-        return int(_sample(self._chain, self._context.handle, self._context.outputs[row]))
+        elif self._draws_in_place:
+            return int(_sample(self._chain, self._context.handle, self._context.outputs[row]))
+        else:
+            tokens = np.arange(len(logits))
+        if self._is_common:
+            return self._draw_among(tokens, logits)
+        # Some samplers would count a banned token, and the one for infill may draw it.
+        tokens = tokens[logits[tokens] > _LOWEST_ALLOWED]
+        if len(tokens) and logits[token := self._draw_among(tokens, logits)] > _LOWEST_ALLOWED:
+            if self._adaptive:
+                samplers.accept(self._adaptive, [token])
+            return token
+        return int(logits.argmax())
+
+    def _draw_among(self, tokens: NDArray[np.intp], logits: NDArray[np.float32]) -> int:
+        candidates = samplers.candidates(tokens, logits[tokens])
+        return int(candidates["id"][samplers.apply(self._chain, candidates)])
 
     def draw(self, address: int, count: int) -> int:
         """Reorder the candidates there, and return the place of the one that is drawn."""
-        candidates = self._candidates
-        candidates.data, candidates.size, candidates.sorted = address, count, False
-        _apply(self._chain, self._candidates_address)
-        return int(candidates.selected)
+        return samplers.apply_at(self._chain, address, count)
 
     def close(self) -> None:
         llama_cpp.llama_sampler_free(self._chain)
 
 
 def sample_shortlists(
-    context: Context, rows: list[int], samplers: list[Sampler], may_end: list[bool]
+    context: Context, rows: list[int], drawing: list[Sampler], may_end: list[bool]
 ) -> list[int]:
     """Draw for each of the rows that the device has cut down to its best tokens."""
     tokens, logits = context.shortlists(rows)
@@ -144,61 +150,10 @@ def sample_shortlists(
     if not all(may_end):
         is_end = (tokens[:, :, None] == ends).any(axis=2)
         logits[is_end & ~np.array(may_end)[:, None]] = BANNED
-    candidates = np.zeros(tokens.shape, _CANDIDATE)
-    candidates["id"], candidates["logit"] = tokens, logits
+    candidates = samplers.candidates(tokens, logits)
     first, stride = candidates.ctypes.data, candidates.strides[0]
-    drawn = [each.draw(first + at * stride, SHORTLIST) for at, each in enumerate(samplers)]
+    drawn = [each.draw(first + at * stride, SHORTLIST) for at, each in enumerate(drawing)]
     return list(candidates["id"][range(len(rows)), drawn].tolist())
-
-
-class _Penalties:
-    """As in vLLM: the repetition penalty counts the prompt too, and the other two do not.
-
-    llama.cpp's own would look up every token of the vocabulary, at each step.
-    """
-
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling = sampling
-        self._seen = np.unique(
-            np.array(prompt if sampling.repetition_penalty != 1 else (), np.intp)
-        )
-        self._places = {token: place for place, token in enumerate(self._seen.tolist())}
-        self._deductions = np.zeros(len(self._seen), np.float32)
-        self._generated: set[int] = set()
-
-    def count(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
-            place = self._places.setdefault(token, len(self._places))
-            if place == len(self._seen):
-                self._seen = np.append(self._seen, token)
-                self._deductions = np.append(self._deductions, np.float32(0))
-            self._deductions[place] += self._sampling.frequency_penalty
-            if token not in self._generated:
-                self._generated.add(token)
-                self._deductions[place] += self._sampling.presence_penalty
-
-    def apply(self, logits: NDArray[np.float32]) -> None:
-        seen, factor = logits[self._seen], self._sampling.repetition_penalty
-        logits[self._seen] = np.where(seen > 0, seen / factor, seen * factor) - self._deductions
-
-
-class _RecentPenalties(_Penalties):
-    """The same, for only the last tokens."""
-
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling = sampling
-        self._recent = np.array(prompt, np.intp)
-        self._replied = 0
-        self.count(())
-
-    def count(self, tokens: Iterable[int]) -> None:
-        sampling, new = self._sampling, np.fromiter(tokens, np.intp)
-        self._recent = recent = np.append(self._recent, new)[-sampling.penalty_window :]
-        self._replied = min(self._replied + len(new), len(recent))
-        self._seen, places = np.unique(recent, return_inverse=True)
-        times = np.bincount(places[len(recent) - self._replied :], minlength=len(self._seen))
-        deductions = times * sampling.frequency_penalty + (times > 0) * sampling.presence_penalty
-        self._deductions = deductions.astype(np.float32)
 
 
 @functools.cache
@@ -224,23 +179,76 @@ def _shortlist(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     return tokens
 
 
-def _chain(sampling: Sampling) -> llama_cpp.llama_sampler_p:
-    if sampling.contenders == 1:
-        stages = [llama_cpp.llama_sampler_init_greedy()]
-    else:
-        seed = _RANDOM_SEED if sampling.seed == -1 else sampling.seed % _RANDOM_SEED
-        stages = [
-            llama_cpp.llama_sampler_init_top_k(min(sampling.top_k, 2**31 - 1)),
-            llama_cpp.llama_sampler_init_top_p(sampling.top_p, 1),
-            llama_cpp.llama_sampler_init_min_p(sampling.min_p, 1),
-            llama_cpp.llama_sampler_init_dist(seed),
-        ]
-        # The temperature has no bearing on which tokens top_k keeps.
-        place = 3 if sampling.temperature_last else 1
-        stages.insert(place, llama_cpp.llama_sampler_init_temp(sampling.temperature))
-    settings = llama_cpp.llama_sampler_chain_default_params()
-    settings.no_perf = True
-    chain: llama_cpp.llama_sampler_p = llama_cpp.llama_sampler_chain_init(settings)
-    for stage in stages:
-        llama_cpp.llama_sampler_chain_add(chain, stage)
-    return chain
+def _keep_within_sigmas(logits: NDArray[np.float32], sigmas: float) -> None:
+    if len(allowed := logits[logits > _LOWEST_ALLOWED]):
+        np.putmask(logits, logits < allowed.max() - sigmas * allowed.std(), -math.inf)
+
+
+def _window(sampling: Sampling, context: Context) -> int:
+    most = context.layout.context
+    return most if sampling.penalty_window < 0 else min(sampling.penalty_window, most)
+
+
+def _stages(sampling: Sampling, context: Context) -> list[tuple[str, int]]:
+    """llama.cpp's samplers by name, of which the last draws the token."""
+    names = ["greedy"] if sampling.contenders == 1 else list(sampling.in_chain)
+    if "infill" in names:
+        names.insert(names.index("infill"), "bound")
+    if not {"greedy", "mirostat", "adaptive_p"}.intersection(names):
+        names.append("draw")
+    return [(name, samplers.address_of(_stage(name, sampling, context))) for name in names]
+
+
+def _stage(name: str, it: Sampling, context: Context) -> Any:
+    seed = _RANDOM_SEED if it.seed == -1 else it.seed % _RANDOM_SEED
+    vocabulary, keep = context.model.vocabulary, max(it.min_keep, 1)
+    match name:
+        case "greedy":
+            return llama_cpp.llama_sampler_init_greedy()
+        case "top_k":
+            return llama_cpp.llama_sampler_init_top_k(min(it.top_k, vocabulary.size))
+        case "top_p":
+            return llama_cpp.llama_sampler_init_top_p(it.top_p, keep)
+        case "min_p":
+            return llama_cpp.llama_sampler_init_min_p(it.min_p, keep)
+        case "temperature":
+            is_cold = it.temperature < LOWEST_TEMPERATURE
+            return llama_cpp.llama_sampler_init_temp(0 if is_cold else it.temperature)
+        case "dynatemp":
+            high = max(it.temperature + it.dynatemp_range, 100 * LOWEST_TEMPERATURE)
+            # Above 0, since a temperature that comes out just above it overflows the logits.
+            low = max(it.temperature - it.dynatemp_range, high * LOWEST_TEMPERATURE)
+            middle = (high + low) / 2
+            return llama_cpp.llama_sampler_init_temp_ext(
+                middle, high - middle, it.dynatemp_exponent
+            )
+        case "typical_p":
+            return llama_cpp.llama_sampler_init_typical(it.typical_p, keep)
+        case "top_n_sigma":
+            return llama_cpp.llama_sampler_init_top_n_sigma(it.top_n_sigma)
+        case "xtc":
+            return llama_cpp.llama_sampler_init_xtc(
+                it.xtc_probability, it.xtc_threshold, keep, seed
+            )
+        case "penalties":
+            amounts = (it.repetition_penalty, it.frequency_penalty, it.presence_penalty)
+            window = _window(it, context)
+            return llama_cpp.llama_sampler_init_penalties(vocabulary.size, window, *amounts)
+        case "dry" if it.dry:
+            return samplers.clone(it.dry.sampler)
+        case "bound":
+            return llama_cpp.llama_sampler_init_top_k(_MOST_FOR_INFILL)
+        case "infill":
+            return llama_cpp.llama_sampler_init_infill(vocabulary.handle)
+        case "mirostat" if it.mirostat == 1:
+            return llama_cpp.llama_sampler_init_mirostat(
+                vocabulary.size, seed, it.mirostat_tau, it.mirostat_eta, _MIROSTAT_SAMPLE
+            )
+        case "mirostat":
+            return llama_cpp.llama_sampler_init_mirostat_v2(seed, it.mirostat_tau, it.mirostat_eta)
+        case "adaptive_p":
+            return llama_cpp.llama_sampler_init_adaptive_p(
+                it.adaptive_target, it.adaptive_decay, seed
+            )
+        case _:
+            return llama_cpp.llama_sampler_init_dist(seed)

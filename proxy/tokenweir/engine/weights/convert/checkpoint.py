@@ -48,7 +48,7 @@ class Checkpoint(abc.ABC):
     def stored_tensors(self) -> dict[str, LocalTensor]:
         index = self.folder / "model.safetensors.index.json"
         files = set(read_json(index)["weight_map"].values()) if index.exists() else None
-        tensors = {}
+        tensors: dict[str, LocalTensor] = {}
         for path in (self.folder / file for file in sorted(files or ["model.safetensors"])):
             try:
                 tensors |= SafetensorsLocal(path).tensors

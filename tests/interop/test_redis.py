@@ -12,7 +12,7 @@ import pytest
 
 from harness import CHAT, REQUEST, completion, eventually
 from servers import free_port
-from tokenweir.hub import quotas, rate_limits, redis_pool
+from tokenweir.hub import quotas, rate_limits, redis_limits, redis_pool
 
 
 class Redis:
@@ -78,7 +78,7 @@ async def test_tokens_add_up(copies, upstream):
 async def test_a_running_request_counts_for_as_long_as_its_proxy_lives(
     copies, upstream, monkeypatch
 ):
-    monkeypatch.setattr(rate_limits, "_HOLD_SECONDS", 0.6)
+    monkeypatch.setattr(redis_limits, "_HOLD_SECONDS", 0.6)
     one, other = await copies(max_concurrent=1)
     upstream.streams(asyncio.Event())
     async with one.open_stream():
@@ -90,9 +90,9 @@ async def test_a_running_request_counts_for_as_long_as_its_proxy_lives(
 
 
 async def test_the_requests_of_a_proxy_that_died_stop_counting(copies, redis, monkeypatch):
-    monkeypatch.setattr(rate_limits, "_HOLD_SECONDS", 0.6)
+    monkeypatch.setattr(redis_limits, "_HOLD_SECONDS", 0.6)
     client, _ = await copies(max_concurrent=1)
-    dead = rate_limits.RedisRateLimiter(link := redis_pool.RedisPool(redis.url))
+    dead = redis_limits.RedisRateLimiter(link := redis_pool.RedisPool(redis.url))
     await dead.open(rate_limits.Claim("1", "a", rate_limits.Quota(None, None, 1), 0))
     dead.disconnect()
     await link.close()
@@ -156,12 +156,13 @@ async def test_a_burst_does_not_make_a_healthy_redis_count_as_down(copies, caplo
 async def test_a_debt_is_paid_off_in_redis_as_in_memory(redis, stack, monkeypatch):
     stack.push_async_callback((link := redis_pool.RedisPool(redis.url)).close)
     ledgers, quota = (
-        [rate_limits.RateLimiter(), rate_limits.RedisRateLimiter(link)],
+        [rate_limits.RateLimiter(), redis_limits.RedisRateLimiter(link)],
         rate_limits.Quota(0, 1000, 0),
     )
     stack.callback(ledgers[1].disconnect)
     chance, clock = random.Random(0), types.SimpleNamespace(time=lambda: now)
-    monkeypatch.setattr(rate_limits, "time", clock)
+    for module in (rate_limits, redis_limits):
+        monkeypatch.setattr(module, "time", clock)
     now, refused = 1.8e9, 0
     for number in range(300):
         now, tokens = now + chance.randrange(100), chance.randrange(3000)
@@ -170,8 +171,39 @@ async def test_a_debt_is_paid_off_in_redis_as_in_memory(redis, stack, monkeypatc
         assert getattr(here, "message", None) == getattr(there, "message", None)
         refused += bool(here)
         for each in ledgers:
-            await each.close(claim, 0 if here else tokens)
+            each.close(claim, 0 if here else tokens)
+        await ledgers[1].flush()
     assert 50 < refused < 250
+
+
+@pytest.mark.parametrize(
+    ("quota", "words"),
+    [((3, 0, 0), "3 requests a minute; try again in 60 s"), ((0, 0, 3), "3 requests at once")],
+)
+async def test_requests_that_arrive_together_share_a_call_and_are_judged_in_turn(
+    redis, stack, monkeypatch, quota, words
+):
+    stack.push_async_callback((link := redis_pool.RedisPool(redis.url)).close)
+    stack.callback((limiter := redis_limits.RedisRateLimiter(link)).disconnect)
+    monkeypatch.setattr(redis_limits, "time", types.SimpleNamespace(time=lambda: now))
+    for now in (1.8e9, 1.8e9 + 61):
+        claims = [rate_limits.Claim(f"{now} {n}", "a", rate_limits.Quota(*quota)) for n in range(9)]
+        refusals = await asyncio.gather(*map(limiter.open, claims))
+        assert refusals[:3] == [None] * 3 and all(words in each.message for each in refusals[3:])
+        for claim in claims:
+            limiter.close(claim, 0)
+    await limiter.flush()
+    assert (await link.client.info("commandstats"))["cmdstat_evalsha"]["calls"] <= 5
+
+
+async def test_a_request_refused_for_another_limit_does_not_count_in_the_minute(copies, upstream):
+    one, other = await copies(max_concurrent=1, requests_per_minute=2)
+    upstream.streams(asyncio.Event())
+    async with one.open_stream():
+        upstream.replies(completion())
+        assert await served([other, other], 5) == 0
+    await asyncio.sleep(0.1)
+    assert [(await other.chat()).status for _ in range(2)] == [200, 429]
 
 
 async def test_copies_agree_on_whose_a_stored_response_is(copies, redis, upstream):

@@ -1,13 +1,12 @@
 """Hold keys to their quotas: across machines while Redis answers, and on this one otherwise."""
 
-import asyncio
-import collections
 import contextlib
 import os
 
 from tokenweir.config.keys import Quota
 from tokenweir.hub.lease import Lease
-from tokenweir.hub.rate_limits import Claim, RateLimiter, RedisRateLimiter
+from tokenweir.hub.rate_limits import Claim, RateLimiter
+from tokenweir.hub.redis_limits import RedisRateLimiter
 from tokenweir.hub.redis_pool import RedisPool, Unusable
 
 # How much the latest reply counts in a key's usual output.
@@ -18,18 +17,15 @@ class Quotas:
     def __init__(self) -> None:
         self._here = RateLimiter()
         self._shared: dict[RedisPool, RedisRateLimiter] = {}
-        self._claims: dict[str, tuple[Claim, list[RateLimiter]]] = {}
+        self._claims: dict[str, tuple[Claim, list[RateLimiter | RedisRateLimiter]]] = {}
         self._usual_output: dict[str, float] = {}
-        self._closing: dict[str, set[asyncio.Task[None]]] = collections.defaultdict(set)
 
     async def admit(self, key: str, quota: Quota, redis: RedisPool | None) -> Lease:
         """The value is for `reserve`. Releasing it takes the input and output tokens used."""
-        # A client that sends one request after another must not find its last still counted.
-        if self._closing[key]:
-            await asyncio.wait(self._closing[key])
         if redis is not None and redis not in self._shared:
             self._shared[redis] = RedisRateLimiter(redis)
         # Counted here too, so that an outage does not start every key afresh.
+        ledgers: list[RateLimiter | RedisRateLimiter]
         ledgers = [self._here] if redis is None else [self._shared[redis], self._here]
         claim = Claim(os.urandom(8).hex(), key, quota)
         self._claims[claim.id] = claim, ledgers
@@ -39,9 +35,8 @@ class Quotas:
             if output:
                 usual = self._usual_output.get(key, output)
                 self._usual_output[key] = usual + (output - usual) * _WEIGHT_OF_LATEST
-            task = asyncio.create_task(_close(claim, ledgers, prompt + output))
-            self._closing[key].add(task)
-            task.add_done_callback(self._closing[key].discard)
+            for accounts in ledgers:
+                accounts.close(claim, prompt + output)
 
         try:
             await self._check(claim.id, "open")
@@ -58,8 +53,8 @@ class Quotas:
         await self._check(id, "reserve")
 
     async def close(self) -> None:
-        await asyncio.gather(*(task for tasks in self._closing.values() for task in tasks))
         for shared in self._shared.values():
+            await shared.flush()
             shared.disconnect()
 
     async def _check(self, id: str, step: str) -> None:
@@ -68,13 +63,5 @@ class Quotas:
             refusal = None
             with contextlib.suppress(Unusable):
                 refusal = await getattr(accounts, step)(claim)
-            # Redis's client can swallow a cancellation, and nobody would release the lease.
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise asyncio.CancelledError
             if refusal:
                 raise refusal
-
-
-async def _close(claim: Claim, ledgers: list[RateLimiter], tokens: int) -> None:
-    for accounts in reversed(ledgers):
-        await accounts.close(claim, tokens)

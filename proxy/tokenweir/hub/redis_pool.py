@@ -10,7 +10,7 @@ from typing import Any
 
 log = logging.getLogger("tokenweir")
 _CONNECTIONS = 16
-_PATIENCE = 1.0
+_PATIENCE, _STEPS = 1.0, 50
 _WAIT_FOR_TURN = 5.0
 _RETRY_AFTER = 2.0
 
@@ -32,34 +32,41 @@ class RedisPool:
         )
         self._retry_at: float | None = None
 
-    @contextlib.asynccontextmanager
-    async def _turn(self, key: str) -> AsyncIterator[None]:
-        """One key can take only half of the connections, and no call waits long for one."""
-        async with contextlib.AsyncExitStack() as taken:
-            try:
-                async with asyncio.timeout(_WAIT_FOR_TURN):
-                    await taken.enter_async_context(self._keys_turns[key])
-                    await taken.enter_async_context(self._turns)
-            except TimeoutError:
-                raise Unusable from None
-            yield
+    @property
+    def is_down(self) -> bool:
+        """Whether it has failed, and it is not yet time for a call to try it again."""
+        return self._retry_at is not None and time.monotonic() < self._retry_at
+
+    async def _take_turn(self, turns: asyncio.Semaphore, deadline: float) -> None:
+        if not turns.locked():  # The usual case, which is spared the cost of a timer.
+            await turns.acquire()
+            return
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                await turns.acquire()
+        except TimeoutError:
+            raise Unusable from None
 
     @contextlib.asynccontextmanager
     async def use(self, key: str = "") -> AsyncIterator[None]:
-        """The wait for a connection is not Redis's slowness, so it is outside the timeout."""
-        async with self._turn(key):
+        """One key can take only half of the connections, and no call waits long for one.
+
+        That wait is not Redis's slowness, so it is outside the timeout.
+        """
+        deadline = time.monotonic() + _WAIT_FOR_TURN
+        with contextlib.ExitStack() as taken:
+            for turns in (self._keys_turns[key], self._turns):
+                await self._take_turn(turns, deadline)
+                taken.callback(turns.release)
             if was_down := self._retry_at is not None:
-                if time.monotonic() < (self._retry_at or 0):
+                if self.is_down:
                     raise Unusable
                 # One call finds out, so that a Redis that hangs does not hold up the others.
                 self._retry_at = time.monotonic() + _RETRY_AFTER
             try:
                 async with asyncio.timeout(None) as limit:
-                    watching = asyncio.create_task(_expire_later(limit))
-                    try:
-                        yield
-                    finally:
-                        watching.cancel()
+                    taken.callback(_Countdown(limit).cancel)
+                    yield
             except Exception as error:
                 self._note_outage(error)
                 raise Unusable from None
@@ -78,8 +85,19 @@ class RedisPool:
         await self.client.aclose(close_connection_pool=True)
 
 
-async def _expire_later(limit: asyncio.Timeout) -> None:
-    """In many short sleeps, so that time for which our own event loop is busy does not count."""
-    for _ in range(50):
-        await asyncio.sleep(_PATIENCE / 50)
-    limit.reschedule(0)
+class _Countdown:
+    """In many short steps, so that time for which our own event loop is busy does not count."""
+
+    def __init__(self, limit: asyncio.Timeout) -> None:
+        self._limit = limit
+        self._step(_STEPS)
+
+    def _step(self, left: int) -> None:
+        if left:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(_PATIENCE / _STEPS, self._step, left - 1)
+        else:
+            self._limit.reschedule(0)
+
+    def cancel(self) -> None:
+        self._timer.cancel()

@@ -94,13 +94,13 @@ def test_overlapping_matches_of_several_patterns_are_replaced_as_one():
 
 
 def test_a_long_hold_is_not_searched_again_for_every_piece(monkeypatch):
-    searched, search = [], partial_regex.Pattern.undecided_from
+    searched, search = [], partial_regex.Pattern.look
 
     def counting(self, text, start):
         searched.append(len(text) - start)
         return search(self, text, start)
 
-    monkeypatch.setattr(partial_regex.Pattern, "undecided_from", counting)
+    monkeypatch.setattr(partial_regex.Pattern, "look", counting)
     assert "".join(fed(Rewrite("<.*?>", ""), ["<", *["abcd"] * 5000, ">!"])) == "!"
     assert sum(searched) < 100 * 20_000
 

@@ -118,6 +118,12 @@ class Event(Payload):
         fields = {"data": self.data, "event": self.event, "id": self.id, "comments": self.comments}
         return f"Event({', '.join(f'{k}={v!r}' for k, v in fields.items() if v)})"
 
+    def _replace_line(self, data: bytes, still_continues: bool) -> None:
+        """Other ASCII text in a lone `data: ` line, which then stays quick to write."""
+        self._bytes, self._json = data, UNPARSED
+        if not still_continues:
+            self._continues = None
+
     @classmethod
     def _from_line(cls, data: bytes, continues: int | None = None) -> Self:
         """The usual frame, a lone `data: ` line, without the cost of the general case."""

@@ -54,12 +54,20 @@ class Pattern:
         candidates = self._skipping.finditer(text, start)
         return filter(None, (self._pattern.match(text, each.start()) for each in candidates))
 
-    def undecided_from(self, text: str, start: int) -> int:
-        """The first position at which more text could make, change or undo a match."""
-        for match in self._twin.finditer(text + _FUTURE, start):
-            if match.end() > len(text):
-                return min(match.start(), len(text))
-        return len(text)
+    def look(self, text: str, start: int) -> tuple[int, bool]:
+        """The first position at which more text could make, change or undo a match, and whether
+        there may be a match before it."""
+        size, padded = len(text), text + _FUTURE
+        first = self._twin.search(padded, start)
+        if first is None:
+            return size, False
+        begin, end = first.span()
+        if end > size:
+            return (begin if begin < size else size), False
+        for match in self._twin.finditer(padded, begin):
+            if match.end() > size:
+                return min(match.start(), size), True
+        return size, True
 
     @functools.cached_property
     def _twin(self) -> re.Pattern[str]:
@@ -74,6 +82,11 @@ class Pattern:
         at_future, all_the_rest = _parsed(r".?\Z"), _parsed(".*")
         if op in _CHARACTERS:
             return self._either([step], at_future)
+        if op in _REPEATS and op is not _parser.MIN_REPEAT and value[1] and _is_one_set(value[2]):
+            # `re` runs through a plain set far faster than through alternatives for each character.
+            most = value[1] if value[1] == _parser.MAXREPEAT else value[1] - 1
+            run = _parser.POSSESSIVE_REPEAT, (0, most, value[2])
+            return self._either([run, *at_future], [step])
         if op in _REPEATS or op is _parser.SUBPATTERN:
             return op, (*value[:-1], self._twin_of(value[-1]))
         if op is _parser.ATOMIC_GROUP:
@@ -111,8 +124,7 @@ class Pattern:
             if op is _parser.SUBPATTERN and value[1:3] == (0, 0):
                 return self._opening_run([*anchors, *value[-1]])
             if op in _REPEATS and value[0] > 0 and value[1] == _parser.MAXREPEAT:
-                (first, _), *others = value[2] or [(None, None)]
-                if first in _CHARACTERS and not others:
+                if _is_one_set(value[2]):
                     return [*anchors, (_parser.MAX_REPEAT, (_LONG_RUN, *value[1:]))]
             break
         return None
@@ -149,6 +161,10 @@ def _steps_in(value: Any) -> Iterator[Step]:
     if isinstance(value, list | tuple):
         for each in value:
             yield from _steps_in(each)
+
+
+def _is_one_set(steps: Any) -> bool:
+    return len(steps) == 1 and steps[0][0] in _CHARACTERS
 
 
 def _looks_ahead(steps: Any) -> bool:

@@ -73,10 +73,11 @@ class Rewrite:
 
     async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
         """Rewrite the generated text of a stream. If it is cut, what was held back is not sent."""
-        rewriter = StreamRewriter(self._new_scanner, self._kinds)
+        rewriter = StreamRewriter(self._new_scanner, self._kinds, self._keep_tokens)
         async for event in events:
-            if not self._keep_tokens:
-                remove_tokens(event.json)
+            if rewriter.push_if_alike(event):
+                yield event
+                continue
             for each in await rewriter.push(event):
                 yield each
         for each in rewriter.finish():

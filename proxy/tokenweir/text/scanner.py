@@ -36,30 +36,53 @@ class Scanner:
 
     def feed(self, piece: str, last: bool) -> str:
         """What can be sent now that `piece` has come."""
-        edits = self.edits(piece, last)
-        return "".join([old if new is None else new for old, new in edits])
+        found = self._advance(piece, last)
+        if isinstance(found, str):
+            return found
+        return "".join([old if new is None else new for old, new in found])
 
     def edits(self, piece: str, last: bool) -> list[Edit]:
         """As `feed`. If text does follow the `last`, a match across the gap loses its remainder."""
-        self._unsearched.append(piece)
-        self._unsearched_size += len(piece)
+        found = self._advance(piece, last)
+        if isinstance(found, str):
+            return [(found, None)] if found else []
+        return found
+
+    def _advance(self, piece: str, last: bool) -> list[Edit] | str:
+        """The edits, or just the text if there are none. This runs for every token."""
         size, growth = len(self._window), 1 if len(piece) > _LONG_PIECE else _GROWTH
-        if not last and (self._unsearched_size < size * growth or size > _MAX_WINDOW):
-            return []
-        self._window = text = self._window + "".join(self._unsearched)
-        self._unsearched, self._unsearched_size = [], 0
+        if not last and (self._unsearched_size + len(piece) < size * growth or size > _MAX_WINDOW):
+            self._unsearched.append(piece)
+            self._unsearched_size += len(piece)
+            return ""
+        if self._unsearched:
+            piece = "".join(self._unsearched) + piece
+            self._unsearched, self._unsearched_size = [], 0
+        self._window = text = self._window + piece
         if not text:
-            return []
+            return ""
+        resume, held = self._resume, len(text)
         if last:
-            return self._release(self._matches_before(len(text) + 1, self._resume[:]), len(text))
-        searches = zip(self._patterns, self._resume, strict=True)
-        held = min([pattern.undecided_from(text, start) for pattern, start in searches])
-        edits = self._release(self._matches_before(held, self._resume), held)
-        spent = max(0, held - self._context)
+            return self._release(self._matches_before(held + 1, resume[:]), held)
+        has_matches = False
+        for number, pattern in enumerate(self._patterns):
+            undecided, has_match = pattern.look(text, resume[number])
+            has_matches |= has_match
+            if undecided < held:
+                held = undecided
+        found: list[Edit] | str
+        if has_matches:
+            found = self._release(self._matches_before(held, resume), held)
+        else:
+            found = text[self._released : held]
+            if held > self._released:
+                self._released = held
+        spent = held - self._context if held > self._context else 0
         self._window = text[spent:]
         self._released -= spent
-        self._resume = [max(start, held) - spent for start in self._resume]
-        return edits
+        for number, start in enumerate(resume):
+            resume[number] = (start if start > held else held) - spent
+        return found
 
     def _matches_before(self, limit: int, resume: list[int]) -> list[re.Match[str]]:
         found = []

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from tokenweir.apis.deltas import SEQUENCE_NUMBER, Owner, Piece
+from tokenweir.apis.deltas import SEQUENCE_NUMBER, Owner, Piece, Reading, is_delta
 from tokenweir.apis.shapes import read_event
-from tokenweir.apis.texts import INCIDENTAL, Kind, Text, incidental_texts
+from tokenweir.apis.texts import INCIDENTAL, Kind, Text, incidental_texts, remove_tokens
 from tokenweir.net.event import Event
+from tokenweir.text.event_template import EventTemplate
 from tokenweir.text.pacing import SLICE, Feeder, Pacer
 from tokenweir.util.errors import Failure
 
@@ -16,6 +17,7 @@ from tokenweir.util.errors import Failure
 MAX_KEPT = 2**25
 # A lane's objects take about as much memory as this many characters.
 _COST_OF_A_LANE = 2048
+_TRIES, _TRY_EVERY = 4, 16
 
 
 @dataclass(slots=True, eq=False)
@@ -29,10 +31,16 @@ class _Lane:
 
 
 class StreamRewriter:
-    def __init__(self, new_scanner: Callable[[bool], Feeder], kinds: Collection[Kind]) -> None:
+    def __init__(
+        self,
+        new_scanner: Callable[[bool], Feeder],
+        kinds: Collection[Kind],
+        keep_tokens: bool = False,
+    ) -> None:
         """`new_scanner` is told whether its text is JSON."""
         self._new_scanner = new_scanner
         self._kinds = kinds
+        self._keep_tokens = keep_tokens
         self._has_incidental_kinds = any(kind in kinds for kind in INCIDENTAL)
         self._lanes: dict[tuple[Owner, Hashable], _Lane] = {}
         self._open: dict[Owner, dict[Hashable, _Lane]] = {}
@@ -44,18 +52,47 @@ class StreamRewriter:
         self._kept = 0
         self._pacer = Pacer()
         self._next_number: int | None = None
+        #: Of the last event, if it only added to one text. Other kinds of text have no lane.
+        self._template: EventTemplate | None = None
+        self._template_lane: _Lane | None = None
+        self._unlike_in_a_row = 0
+
+    def push_if_alike(self, event: Event) -> bool:
+        """Rewrite an event that differs from the last only in its text. Others are for `push`."""
+        template, lane = self._template, self._template_lane
+        if template is None or not (old := template.text_of(event)):
+            return False
+        if len(old) > SLICE or self._kept > MAX_KEPT:
+            return False
+        self._unlike_in_a_row = 0
+        if lane is not None:
+            new = lane.scanner.feed(old, False)
+            self._note(lane, old, new)
+            if new != old:
+                template.fill(event, new)
+        return True
 
     async def push(self, event: Event) -> list[Event]:
         """The events to send now that `event` has come."""
+        self._template = None
+        may_be_repeated = not event._lent and (
+            event._continues is not None or is_delta(event._event)
+        )
         json = event.json
         if not json:
             return [event]
+        if not self._keep_tokens:
+            remove_tokens(json)
         self._has_named_events = event.event is not None
         reading = read_event(json)
         self._is_repeating = reading.is_repeated
         if not reading.pieces and event.is_error:
             self._open.clear()  # What is held may be most of a match.
+        if self._has_incidental_kinds:
+            reading.wholes += incidental_texts(json, event.is_error)
         events = self._close_interrupted(reading.pieces)
+        if may_be_repeated:
+            self._make_template(event, reading)
         for piece in reading.pieces:
             if piece.text.kind in self._kinds:
                 lane, old = self._lane_of(piece), piece.text.value
@@ -67,8 +104,6 @@ class StreamRewriter:
                 piece.text.value = new
         for ended in reading.ended:
             events += self._close_owned_by(ended, reading.pieces)
-        if self._has_incidental_kinds:
-            reading.wholes += incidental_texts(json, event.is_error)
         for text in reading.wholes:
             if text.kind in self._kinds:
                 await self._rewrite_whole(text)
@@ -83,6 +118,20 @@ class StreamRewriter:
         events = self._close_owned_by((), [])
         self._number(events, self._next_number)
         return events
+
+    def _make_template(self, event: Event, reading: Reading) -> None:
+        self._unlike_in_a_row = unlike = self._unlike_in_a_row + 1
+        # Some servers put something new in every event, and trying would then only cost time.
+        if unlike > _TRIES and unlike % _TRY_EVERY:
+            return
+        if len(reading.pieces) != 1 or reading.wholes or reading.ended:
+            return
+        (piece,) = reading.pieces
+        is_plain = type(piece.text) is Text and SEQUENCE_NUMBER not in event.json
+        # An event that has lost its logprobs is no model for one that still has them.
+        if is_plain and not event.is_error and event._current_bytes() is event._bytes:
+            self._template = EventTemplate.of(event, piece.text.value)
+            self._template_lane = self._lane_of(piece) if piece.text.kind in self._kinds else None
 
     def _lane_of(self, piece: Piece) -> _Lane:
         lane = self._lanes.get((piece.owner, piece.name))

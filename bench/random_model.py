@@ -117,6 +117,20 @@ def write_random_adapter(model, path, seed=0, rank=8, gain=1.0):
     return finish(writer, path)
 
 
+def write_changed(source, path, changes):
+    """A copy of a GGUF. `changes` has a function of the old value for a key's or tensor's name."""
+    read = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, read.fields.pop("general.architecture").contents())
+    for name, field in read.fields.items():
+        if not name.startswith("GGUF."):
+            value = changes.get(name, lambda same: same)(field.contents())
+            writer.add_key_value(name, value, *field.types[:2])
+    for tensor in read.tensors:
+        data = changes.get(tensor.name, lambda same: same)(tensor.data)
+        writer.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type)
+    return finish(writer, path)
+
+
 def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -27,19 +27,28 @@ class FixedCosts:
 class Bench:
     """A scheduler, with a record of what each step computed."""
 
-    def __init__(self, model, can_cut=True, drafts=False, draft_model=None, costs=None, **layout):
+    def __init__(
+        self,
+        model,
+        can_cut=True,
+        drafts=False,
+        draft_model=None,
+        costs=None,
+        projector=None,
+        **layout,
+    ):
         usual = {"context": 4096, "capacity": 4096, "slots": 8, "step_tokens": 128, "ids": 32}
         self.context = context = Context(model, Layout(**usual | layout))
         costs = costs or FixedCosts(lambda size: 1 + size / 32)
         drafter = draft_model and DraftModel(context, draft_model)
         self.speculation = Speculation(context, can_cut, drafts, drafter, costs)
-        self.scheduler = Scheduler(context, can_cut, self._hear, self.speculation)
+        self.scheduler = Scheduler(context, can_cut, self._hear, self.speculation, projector)
         self.scores = []
         self.replies, self.unfinished, self.steps = {}, set(), []
         start_step = context.start_step
 
         def recording(*arguments):
-            self.steps.append(len(context._tokens))
+            self.steps.append(len(context._ids))
             return start_step(*arguments)
 
         context.start_step = recording

@@ -105,6 +105,19 @@ class Context:
         self.outputs.extend(range(end - outputs, end))
         return row
 
+    def add_image(
+        self, sequence: int, positions: NDArray[np.int32], rows: NDArray[np.float32]
+    ) -> None:
+        """Make embeddings the whole of the coming step. `positions` has a row for each axis."""
+        self.outputs = []
+        self._states.append(rows)
+        self._positions.frombytes(positions.tobytes())
+        self._ids.extend([sequence] * len(rows))
+
+    def set_causal(self, is_causal: bool) -> None:
+        """If not, the tokens of a step also attend to those after them."""
+        llama_cpp.llama_set_causal_attn(self.handle, is_causal)
+
     def start_step(self, must_repeat: bool = False, by_rows: bool = False) -> bool:
         """False if the cache had no room. A GPU works on after this returns.
 
@@ -116,7 +129,7 @@ class Context:
                 llama_cpp.llama_set_n_threads(self.handle, threads, threads)
                 self.threads = threads
         self._use_row_kernels(by_rows)
-        count = self._step_size = len(self._tokens)
+        count = self._step_size = len(self._ids)
         wanted = np.zeros(count, np.int8)
         wanted[self.outputs] = 1
         ones = np.ones(count, np.int32)
@@ -124,7 +137,7 @@ class Context:
         id_lists = self._ids.buffer_info()[0] + 4 * np.arange(count, dtype=np.intp)
         batch = llama_cpp.llama_batch(n_tokens=count)
         addresses = {
-            "token": self._tokens.buffer_info()[0],
+            "token": self._tokens.buffer_info()[0] if self._tokens else 0,
             "pos": self._positions.buffer_info()[0],
             "n_seq_id": ones.ctypes.data,
             "seq_id": id_lists.ctypes.data,

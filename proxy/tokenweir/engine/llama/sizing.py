@@ -57,9 +57,17 @@ def measure_memory(model: Model) -> Memory:
     return memory
 
 
-def plan(options: EngineOptions, trained: int, memory: Memory, free: int, on_gpu: bool) -> Layout:
+def plan(
+    options: EngineOptions,
+    trained: int,
+    memory: Memory,
+    free: int,
+    on_gpu: bool,
+    least_step: int = 0,
+) -> Layout:
     """What the options set stands, and the rest is as large as is useful and fits."""
     aims = _ON_GPU if on_gpu else _ON_CPU
+    aims = replace(aims, step_tokens=max(aims.step_tokens, least_step))
     budget = int(free * _SHARE_OF_MEMORY)
     # Sequences beyond the running ones hold cached prefixes, and are free unless recurrent.
     ids_a_slot = 4 if memory.can_cut else 2
@@ -80,12 +88,15 @@ def plan(options: EngineOptions, trained: int, memory: Memory, free: int, on_gpu
     return Layout(context, capacity, slots, step_tokens, ids, shortlisting)
 
 
-def context_for_generating(model: Model, memory: Memory) -> Context:
+def context_for_generating(model: Model, memory: Memory, least_step: int = 0) -> Context:
+    """`least_step` is how many tokens a step must be able to hold."""
     options, trained, free = model.options, model.trained_context, model.free_memory
     if (options.context or 0) > trained:
         log.warning("The model was trained on %d tokens; expect nonsense past that", trained)
     # Working buffers can outgrow their share, above all without flash attention.
-    layouts = (plan(options, trained, memory, free >> n, bool(model.gpus)) for n in range(8))
+    layouts = (
+        plan(options, trained, memory, free >> n, bool(model.gpus), least_step) for n in range(8)
+    )
     for layout in dict.fromkeys(layouts):
         try:
             return Context(model, replace(layout, host_bytes=_host_bytes(model)))

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tokenweir.engine.grammar.matcher import Guide
+from tokenweir.engine.images.vision import Span
+from tokenweir.engine.llama.adapters import Adapter
 from tokenweir.engine.scheduling.logprobs import Score
 from tokenweir.engine.scheduling.sampling import Sampling
 
@@ -18,6 +20,7 @@ class Progress(NamedTuple):
     finish_reason: Literal["stop", "length"] | None = None
     #: Why the job cannot go on.
     error: str | None = None
+    error_code: str = "constraint_failed"
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +40,10 @@ class Job:
     #: How many of the likeliest tokens each score lists. None: no logprobs.
     alternatives: int | None = None
     scores_prompt: bool = False
+    #: Where the prompt's tokens stand in for images, in order.
+    images: Sequence[Span] = ()
+    #: Jobs with different ones must have different salts.
+    adapter: Adapter | None = None
     #: Jobs share prefixes only if this is equal.
     salt: object = None
     #: Clients take turns.

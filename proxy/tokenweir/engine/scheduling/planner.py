@@ -25,6 +25,12 @@ class Planner:
         if tokens >= _LEAST_PIECE:
             self._tokens_a_pause = max(_LEAST_PIECE, int(tokens / seconds * _PAUSE_SECONDS))
 
+    def most_of_an_image(self, running: list[Sequence]) -> int:
+        """In a step of its own."""
+        is_holding_up = any(sequence.is_replying for sequence in running)
+        most = self._layout.step_tokens
+        return min(most, self._tokens_a_pause) if is_holding_up else most
+
     def plan(self, running: list[Sequence]) -> list[Piece]:
         """`running` is oldest first."""
         streams, feeding = [], []
@@ -70,7 +76,7 @@ class Planner:
             for sequence in group:
                 lane = sequence.lane
                 ahead = [pause - lane.held for pause in lane.pauses if pause > lane.held]
-                count = min(lane.pending, room - kept_back, *ahead)
+                count = min(sequence.text_ahead, room - kept_back, *ahead)
                 if sequence.unscored:
                     count = min(count, outputs + 1)
                     outputs -= max(count - 1, 0)

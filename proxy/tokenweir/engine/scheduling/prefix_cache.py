@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenweir.engine.images.tokens import position_after, whole_tiles
 from tokenweir.engine.llama.context import Context
 from tokenweir.engine.scheduling.host_cache import HostCache, common_length
 
@@ -24,6 +25,8 @@ class Lane:
     salt: object
     #: How many of `tokens` are in the cache.
     held: int = 0
+    #: How far llama.cpp's position is behind `held`, after images with M-RoPE. Kept while busy.
+    lag: int = 0
     is_busy: bool = False
     #: Lengths at which a step must end, so that others can branch off there.
     pauses: set[int] = field(default_factory=set)
@@ -74,11 +77,11 @@ class PrefixCache:
             if lane.salt != salt:
                 continue
             known = len(lane.tokens) if lane.is_busy else lane.held
-            common = common_length(wanted, lane.tokens, known)
+            common = whole_tiles(tokens, common_length(wanted, lane.tokens, known))
             longest = max(longest, common)
             if common > max(lane.held, coming.length):
                 coming = Match(lane, common)
-            length = min(common, lane.held)
+            length = whole_tiles(tokens, min(common, lane.held))
             if length > ready.length and self._can_end_at(lane, length):
                 ready = Match(lane, length)
         return Lookup(ready, coming, longest)
@@ -86,7 +89,8 @@ class PrefixCache:
     def _can_end_at(self, lane: Lane, length: int) -> bool:
         if length == lane.held:
             return True
-        return self.can_cut and length >= self._context.shortest_cut(lane.id)
+        shortest = self.can_cut and self._context.shortest_cut(lane.id)
+        return self.can_cut and (not shortest or position_after(lane.tokens, length) >= shortest)
 
     def would_fit(self, tokens: int, reused: Match) -> bool:
         """Whether a lane of this many tokens fits beside the busy ones, all their prompts in."""
@@ -159,7 +163,7 @@ class PrefixCache:
             self._context.cut(lane.id, 0)
             self._context.copy(lane.checkpoint, lane.id)
         elif not is_all:
-            self._context.cut(lane.id, lane.held + count)
+            self._context.cut(lane.id, lane.held - lane.lag + count)
         self.drop_checkpoint(lane)
         return is_all or self.can_cut
 
@@ -191,9 +195,9 @@ class PrefixCache:
             if not self._idle:
                 return False
             self._offer_to_host(lane := self._idle[0])
-            length = lane.held - max(short, _TRIM)
+            length = whole_tiles(lane.tokens, lane.held - max(short, _TRIM))
             if length > self._shared[lane.id].max() and self._can_end_at(lane, length):
-                self._context.cut(lane.id, length)
+                self._context.cut(lane.id, position_after(lane.tokens, length))
                 self.used -= lane.held - length
                 lane.held = length
             else:
@@ -223,9 +227,10 @@ class PrefixCache:
 
     def _share(self, source: Lane, lane: Lane, length: int) -> None:
         self._context.copy(source.id, lane.id)
-        if length < source.held and not self._context.cut(lane.id, length):
+        position = position_after(lane.tokens, length)
+        if length < source.held and not self._context.cut(lane.id, position):
             raise RuntimeError("llama.cpp could not cut a sequence")
-        lane.held = length
+        lane.held, lane.lag = length, length - position
         shared = np.minimum(self._shared[source.id], length)
         shared[source.id] = length
         self._shared[lane.id] = self._shared[:, lane.id] = shared

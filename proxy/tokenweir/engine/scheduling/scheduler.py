@@ -2,17 +2,24 @@
 
 import collections
 import queue
+import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from tokenweir.engine.llama.context import Context
 from tokenweir.engine.scheduling import fairness
+from tokenweir.engine.scheduling.adapter_turns import AdapterTurns
+from tokenweir.engine.scheduling.image_encoder import ImageEncoder
 from tokenweir.engine.scheduling.job import Job, Progress
 from tokenweir.engine.scheduling.prefix_cache import Lane, Lookup, PrefixCache
+from tokenweir.engine.scheduling.rota import Rota
 from tokenweir.engine.scheduling.sequence import Sequence
 from tokenweir.engine.scheduling.speculation import Speculation
 from tokenweir.engine.scheduling.stepper import Stepper
 from tokenweir.engine.scheduling.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from tokenweir.engine.llama.projector import Projector
 
 Reports = list[tuple[Job, Progress]]
 # A shorter prefix is not worth the step that it takes to wait for it.
@@ -30,6 +37,7 @@ class Scheduler:
         can_cut: bool,
         send: Callable[[Reports], object],
         speculation: Speculation,
+        projector: "Projector | None" = None,
     ) -> None:
         """`send` gets each step's reports, and must not keep the next step waiting."""
         self._context = context
@@ -38,7 +46,7 @@ class Scheduler:
         self._speculation = speculation
         self._send = send
         self._reports: Reports = []
-        #: None only wakes the thread, when a slow grammar has caught up.
+        #: None only wakes the thread, when a slow grammar has caught up or an image is decoded.
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._waiting = fairness.Lines()
         #: Oldest first.
@@ -49,12 +57,14 @@ class Scheduler:
         self._is_idle = True
         self.watchdog = Watchdog(self._has_work, on_gpu=bool(context.model.gpus))
         self._stepper = Stepper(
-            context,
-            self._cache,
-            speculation,
-            announce=self.watchdog.note_step,
-            wake=lambda: self._arrivals.put(None),
+            context, self._cache, speculation, announce=self.watchdog.note_step, wake=self._wake
         )
+        self._adapters = AdapterTurns(context)
+        self._encoder = projector and ImageEncoder(projector, self._serve_others, self._wake)
+        self._image_steps = Rota()
+
+    def _wake(self) -> None:
+        self._arrivals.put(None)
 
     def _has_work(self) -> bool:
         return not (self._is_idle and self._arrivals.empty())
@@ -80,7 +90,26 @@ class Scheduler:
             self.turn()
 
     def turn(self) -> None:
-        """One step, after waiting for work if there is none."""
+        """One step and one tile's encoding, after waiting for work if there is none."""
+        has_worked = self._advance()
+        if self._encoder and (sequence := self._encoder.next_to_encode(self._running)):
+            self.watchdog.note_step(0)
+            problem = self._encoder.encode(sequence)
+            if problem and sequence in self._running:
+                error = f"The model cannot take one of the images: {problem}"
+                self._report(sequence, Progress((), error=error, error_code="invalid_image"))
+        elif not has_worked:
+            self._is_idle = bool(self._running) or not self._waiting
+
+    def _serve_others(self, seconds: float) -> None:
+        """Called from within a tile's encoding."""
+        self.watchdog.note_step(0)
+        until = time.monotonic() + seconds
+        while self._advance() and time.monotonic() < until:
+            pass
+
+    def _advance(self) -> bool:
+        """Whether there was anything to compute."""
         while self._is_idle or not self._arrivals.empty():
             if job := self._arrivals.get():
                 self._waiting.add(Sequence(job, self._context))
@@ -96,13 +125,16 @@ class Scheduler:
             self._too_big = {each for each in self._too_big if not each.is_closed}
         if self._waiting:
             self._admit()
-        if ready := [each for each in self._running if not each.following]:
-            self._step(ready)
-        else:
-            self._is_idle = bool(self._running) or not self._waiting
+        ready = [each for each in self._running if not each.following]
+        if self._encoder:
+            self._encoder.prepare(self._running)
+            ready = [each for each in ready if each.text_ahead or each.embeddings is not None]
+        if ready:
+            self._step(self._adapters.choose(ready))
         if self._reports:
             reports, self._reports = self._reports, []
             self._send(reports)
+        return bool(ready)
 
     def _admit(self) -> None:
         """Each slot goes to the client that holds fewest."""
@@ -185,7 +217,7 @@ class Scheduler:
         self._waiting.remove(sequence)
         self._running.append(sequence)
         if sequence.following:
-            self._arrivals.put(None)  # Its grammar may have caught up while it waited.
+            self._wake()  # Its grammar may have caught up while it waited.
         return True
 
     def _is_worth_following(self, leader: Lane, sequence: Sequence) -> bool:
@@ -199,7 +231,8 @@ class Scheduler:
     def _pauses(self, sequence: Sequence, found: Lookup) -> set[int]:
         job, pauses = sequence.job, set()
         if not self._cache.can_cut:
-            likely_forks = (found.common, len(job.prompt) - _UNSETTLED_TAIL)
+            after_images = job.images[-1].end if job.images else 0
+            likely_forks = (found.common, after_images, len(job.prompt) - _UNSETTLED_TAIL)
             pauses = {at for at in likely_forks if at - found.ready.length >= _WORTH_SHARING}
         if sequence.is_seeded:
             # A repeat finds all but the last token cached, and must round as the first did.
@@ -207,10 +240,17 @@ class Scheduler:
         return pauses
 
     def _step(self, ready: list[Sequence]) -> None:
+        if self._encoder and (at_image := [each for each in ready if not each.text_ahead]):
+            sequence = self._image_steps.next_among(at_image)[0]
+            if self._stepper.step_image(sequence, self._encoder.projector, self._running) is None:
+                return self._send_back_newest()
+            if not (ready := [each for each in ready if each.text_ahead]):
+                return None
         if (advanced := self._stepper.step(ready)) is None:
             self._send_back_newest()
         for sequence, progress in advanced or ():
             self._report(sequence, progress)
+        return None
 
     def _report(self, sequence: Sequence, progress: Progress) -> None:
         self._reports.append((sequence.job, progress))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenweir.engine.grammar.matcher import Guide, GuideError
+from tokenweir.engine.images.vision import Span
 from tokenweir.engine.llama.context import Context
 from tokenweir.engine.scheduling.job import Job, Progress
 from tokenweir.engine.scheduling.logprobs import Score, log_softmax, score
@@ -17,6 +18,7 @@ from tokenweir.engine.scheduling.sampling import Sampler
 _TURN_STEPS, _PROMPT_TOKENS_A_STEP = 32, 32
 # Tokens that had to be computed again lengthen the turn, so that most of the work is new.
 _LOST_TOKENS_A_STEP = 8
+_ENCODING_SECONDS_A_STEP = 0.05
 
 
 class Sequence:
@@ -39,6 +41,9 @@ class Sequence:
         #: The tokens that a slow grammar forces next. The sequence sits out until they are known.
         self.following: Future[list[int]] | None = None
         self.undrafted_steps = 0
+        #: The next tile of an image that is still to be computed, and its embeddings once made.
+        self.span: Span | None = None
+        self.embeddings: NDArray[np.float32] | None = None
         self._context = context
         self._unreported_score: Score | None = None
         self._ends = context.model.vocabulary.end_tokens
@@ -57,6 +62,20 @@ class Sequence:
 
     def start_turn(self, lane: Lane) -> None:
         self.lane, self._steps_left = lane, _TURN_STEPS
+        self.find_span()
+
+    def find_span(self) -> None:
+        span = next((each for each in self.job.images if each.end > self.lane.held), None)
+        if span is not self.span:
+            self.span, self.embeddings = span, None
+
+    @property
+    def text_ahead(self) -> int:
+        """How many tokens there are to compute before the next tile."""
+        return max(0, self.span.start - self.lane.held) if self.span else self.lane.pending
+
+    def note_encoding(self, seconds: float) -> None:
+        self._steps_left -= seconds / _ENCODING_SECONDS_A_STEP
 
     def note_computed(self, count: int) -> None:
         self.lane.held = held = self.lane.held + count
@@ -98,7 +117,8 @@ class Sequence:
         """Add the tokens that a grammar starts with. Returns them if they are the whole reply."""
         job = self.job
         self.tokens = array("i", job.prompt)
-        self.sampler = Sampler(self._context, job.sampling, job.prompt)
+        text = [token for token in job.prompt if token >= 0] if job.images else job.prompt
+        self.sampler = Sampler(self._context, job.sampling, text)
         self.guide = guide = job.guide and job.guide.copy()
         self.shortlisted = self.can_be_shortlisted = (
             self._context.layout.shortlisting_ids > 0

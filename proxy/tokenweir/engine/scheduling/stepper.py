@@ -3,6 +3,7 @@
 import collections
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,9 @@ from tokenweir.engine.scheduling.prefix_cache import PrefixCache
 from tokenweir.engine.scheduling.sampling import sample_shortlists
 from tokenweir.engine.scheduling.sequence import Sequence
 from tokenweir.engine.scheduling.speculation import Speculation, Step
+
+if TYPE_CHECKING:
+    from tokenweir.engine.llama.projector import Projector
 
 Advanced = list[tuple[Sequence, Progress]]
 # A stream that has gone this many steps without a draft is shortlisted on the device again.
@@ -74,6 +78,38 @@ class Stepper:
         self._rests.note_step(model_seconds, host_seconds)
         return advanced
 
+    def step_image(
+        self, sequence: Sequence, projector: "Projector", running: list[Sequence]
+    ) -> Advanced | None:
+        """Like `step`, for a tile or a piece of one. Not every model can mix that with text."""
+        context, cache, lane, span = self._context, self._cache, sequence.lane, sequence.span
+        assert span and sequence.embeddings is not None
+        done, count = lane.held - span.start, span.end - lane.held
+        if projector.is_causal:
+            count = min(count, self._planner.most_of_an_image(running))
+        if not cache.make_room(count):
+            return None
+        positions = projector.positions(span.tile, span.origin, range(done, done + count))
+        context.add_image(lane.id, positions, sequence.embeddings[done : done + count])
+        self._announce(count)
+        began = time.perf_counter()
+        context.set_causal(projector.is_causal)
+        has_room = context.start_step(sequence.is_seeded)
+        context.set_causal(True)
+        if not has_room:
+            return [] if cache.forget_idle() else None
+        context.finish_step()
+        cache.host.note_speed(count, seconds := time.perf_counter() - began)
+        self._planner.note_speed(count, seconds)
+        sequence.note_computed(count)
+        cache.used += count
+        if lane.held == span.end:
+            lane.lag += span.tile.tokens - span.tile.advance
+            sequence.find_span()
+            if not cache.can_cut and any(span.start < at <= span.end for at in lane.pauses):
+                cache.keep_copy(lane)
+        return []
+
     def _add(self, sequence: Sequence, count: int, draft: Draft | None) -> int:
         """Returns the sequence's first row of logits."""
         lane = sequence.lane
@@ -92,7 +128,7 @@ class Stepper:
             if sequence.shortlisted != (wanted := is_due and not draft):
                 self._cache.renumber(lane, wanted)
                 sequence.shortlisted = wanted
-        return self._context.add(lane.id, lane.held, tokens, outputs)
+        return self._context.add(lane.id, lane.held - lane.lag, tokens, outputs)
 
     def _advance(self, step: Step, rows: list[int], host_seconds: dict[str, float]) -> Advanced:
         logits, cache = self._context.logits(), self._cache

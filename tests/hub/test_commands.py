@@ -195,6 +195,19 @@ async def test_after_a_crash_nothing_is_left_and_it_starts_again(proxy, pids, vi
         os.kill(orphan, signal.SIGKILL)
 
 
+async def test_during_a_restart_requests_go_to_the_fallback(proxy, pids, upstream, tmp_path):
+    (tmp_path / "loaded").touch()
+    upstream.lists("m", owner="llamacpp")
+    routes = [{"model": "*", "backend": "a", "fallback": "up"}]
+    backends = {"a": toy("a", "waits"), "up": {"url": upstream.url}}
+    client = await proxy(backends=backends, routes=routes)
+    assert await said(client, "m", guided_choice=["a"]) == "a"
+    (tmp_path / "loaded").unlink()
+    os.kill(*pids(), signal.SIGKILL)
+    await eventually(lambda: len(pids()) == 2)
+    assert [await said(client, "m"), await said(client, "m", guided_choice=["a"])] == ["Hello"] * 2
+
+
 async def test_a_frozen_server_is_replaced(proxy, pids, monkeypatch, caplog):
     monkeypatch.setattr(child, "_HUNG", 2)
     client = await proxy(backends={"a": toy("a", preload=True, health_interval=0.1)})
@@ -250,6 +263,34 @@ async def test_a_reload_restarts_only_a_changed_command(serve, pids, events, wor
     assert len(pids()) == 6
     await eventually(lambda: gone(pids()))
     assert events("term") == [("old",), ("new",)]
+
+
+async def test_a_preloaded_command_changes_under_traffic_and_a_broken_one_is_refused(serve, pids):
+    port = free_port()
+    run = await serve(backends={"a": toy("old", port=port, preload=True)})
+    heard = []
+
+    async def keep_asking():
+        while heard[-3:] != ["new"] * 3:
+            heard.append(await said(run.client, "a", sleep=0.05))
+
+    asking = asyncio.create_task(keep_asking())
+    for name, *behaviours in (("broken", "fails"), ("new",)):
+        run.configure(backends={"a": toy(name, *behaviours, port=port, preload=True)})
+        await run.reload()
+    await asking
+    assert set(heard) == {"old", "new"} and run.server.output.count("Not reloaded") == 1
+    assert sum(map(is_running, pids())) == 1
+
+
+async def test_a_server_that_is_still_starting_dies_with_the_proxy_and_its_keeper(serve, pids):
+    run = await serve(backends={"a": toy("a", "idles", "stubborn")})
+    asking = asyncio.create_task(run.client.chat())
+    await eventually(pids)
+    for pid in (run.server.process.pid, *run.descendants()):
+        os.kill(pid, signal.SIGKILL)
+    await asyncio.gather(asking, return_exceptions=True)
+    await eventually(lambda: gone(pids()))
 
 
 def load(tmp_path, text):

@@ -29,6 +29,7 @@ class CommandServer(OnDemand):
     _pauses = (0.1, 0.4, 1.0)
     #: False for `explain`, which sends nothing.
     may_start = True
+    _last_dialect: str | None = None
 
     def __init__(self, names: list[str], *arguments: Any) -> None:
         """`names` are the models that it is listed under, whether or not it runs."""
@@ -70,10 +71,17 @@ class CommandServer(OnDemand):
 
     async def identify(self, client: Headers, insist: bool = True) -> str | None:
         """Only a request that is on its way here asks, and what was learnt holds during sleep."""
-        if self._dialect_is_set or (self._dialect and not insist):
+        if self._dialect_is_set:
             return self._dialect
+        known = self._last_dialect
+        # Waiting for a restart here would keep the request from its fallback.
+        if known and not (insist and (await self.state()).is_ready):
+            return known
+        # The program may have been upgraded since it last ran, so a constraint asks again.
         async with self._awake_for_request():
-            return await super().identify(client, insist)
+            found = await super().identify(client, insist)
+        self._last_dialect = self._dialect or known
+        return found
 
     async def _post_nothing(self, path: str, client: Headers) -> Reply:
         if self.apis.known(classify("POST", path).api.endpoint) is not None:

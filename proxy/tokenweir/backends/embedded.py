@@ -7,7 +7,6 @@ from typing import Any
 from tokenweir.backends.client.http_client import HttpClient
 from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
 from tokenweir.backends.health import Health
-from tokenweir.backends.on_demand import HAS_FALLBACK as HAS_FALLBACK
 from tokenweir.backends.on_demand import OnDemand
 from tokenweir.config.engine import ENDPOINTS, EngineOptions
 from tokenweir.config.model import Config

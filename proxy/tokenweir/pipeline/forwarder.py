@@ -14,7 +14,8 @@ from tokenweir.apis.optional_usage import ExtraUsage, ask_for_usage
 from tokenweir.apis.translate.base import Json
 from tokenweir.backends.client.aiohttp_response import UpstreamWebSocket
 from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
-from tokenweir.backends.embedded import HAS_FALLBACK, Engine
+from tokenweir.backends.embedded import Engine
+from tokenweir.backends.on_demand import HAS_FALLBACK, OnDemand
 from tokenweir.backends.replica import Replica
 from tokenweir.config.engine import CLIENT_HEADER
 from tokenweir.config.model import Config
@@ -220,8 +221,8 @@ class Forwarder:
             sent[hdrs.CONNECTION] = "close"
         if type(replica) is Engine:
             sent[CLIENT_HEADER] = quote(self.client, errors="replace")
-            if has_fallback:
-                sent[HAS_FALLBACK] = "1"
+        if has_fallback and isinstance(replica, OnDemand):
+            sent[HAS_FALLBACK] = "1"
         return sent
 
     def _query(self) -> str:

@@ -123,9 +123,9 @@ class Pattern:
                 continue
             if op is _parser.SUBPATTERN and value[1:3] == (0, 0):
                 return self._opening_run([*anchors, *value[-1]])
-            if op in _REPEATS and value[0] > 0 and value[1] == _parser.MAXREPEAT:
-                if _is_one_set(value[2]):
-                    return [*anchors, (_parser.MAX_REPEAT, (_LONG_RUN, *value[1:]))]
+            is_endless = op in _REPEATS and value[0] > 0 and value[1] == _parser.MAXREPEAT
+            if is_endless and _is_one_set(value[2]):
+                return [*anchors, (_parser.MAX_REPEAT, (_LONG_RUN, *value[1:]))]
             break
         return None
 

@@ -9,6 +9,7 @@ import yaml
 from hypothesis import settings
 
 from harness import SMALL_MODEL, TOOL_MODEL, Upstream, client_for
+from inspected import inspected  # noqa: F401 (a fixture)
 from running_command import serve  # noqa: F401 (a fixture)
 from tokenweir.backends.client.http_client import HttpClient
 from tokenweir.config.load import load_config

@@ -12,7 +12,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 from aiohttp import ClientConnectorError
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,61 +29,15 @@ from harness import (
     frame,
     text,
 )
+from inspected import Page
 from servers import TOKENWEIR, started
-from tokenweir.config.load import load_config
 from tokenweir.debug.explain.saved_request import parse_request
 from tokenweir.debug.inspector import recorder
-from tokenweir.debug.inspector.site import inspecting
 from tokenweir.debug.tracing.diff import compare_values
 from tokenweir.debug.tracing.display import UNLIMITED, Display, Limits
 from tokenweir.debug.tracing.masking import Masker
 from tokenweir.debug.tracing.tracer import Tracer
-from tokenweir.server.server import running
 from translated_traffic import ASKED, ask, said, says
-
-
-class Page:
-    """Calls the inspector as its page does."""
-
-    def __init__(self, client, token):
-        self.client, self.headers = client, {"Authorization": f"Bearer {token}"}
-
-    @classmethod
-    async def at(cls, link, stack):
-        url, _, token = link.strip().partition("/#")
-        return cls(await stack.enter_async_context(client_for(url)), token)
-
-    async def overview(self):
-        return (await self.client.get("/api/exchanges", headers=self.headers)).json
-
-    async def trace(self, id=None):
-        id = id or (await self.overview())["exchanges"][0]["id"]
-        return (await self.client.get(f"/api/exchanges/{id}", headers=self.headers)).json
-
-    async def steps(self):
-        sections = (await self.trace())["sections"]
-        return {(Path(s["who"]).name, s["what"]): s for part in sections for s in part["steps"]}
-
-    def send(self, **order):
-        order = {"path": CHAT, "body": json.dumps(REQUEST), **order}
-        return self.client.open("POST", "/api/send", json=order, headers=self.headers)
-
-
-@pytest.fixture
-def inspected(stack, upstream, tmp_path):
-    """A client of a proxy with these config keys, and its inspector."""
-
-    async def start(plugins=None, backend=None, **keys):
-        backends = {"up": {"url": upstream.url, **(backend or {})}}
-        keys = {"listen": {"port": 0}, "backends": backends, "plugins": plugins, **keys}
-        keys["access_log"] = "off"
-        (path := tmp_path / "inspected.yaml").write_text(yaml.safe_dump(keys))
-        server = await stack.enter_async_context(running(load_config(path)))
-        site = await stack.enter_async_context(inspecting(server, 0))
-        client = await stack.enter_async_context(client_for(server.url))
-        return client, await Page.at(site.link, stack)
-
-    return start
 
 
 async def test_it_answers_only_with_the_token_under_its_own_name(inspected):
@@ -207,7 +160,7 @@ async def test_a_running_stream_is_shown_and_the_send_box_can_hang_up(inspected,
             assert response.status == 400
 
 
-async def test_no_credential_is_kept(inspected, upstream):
+async def test_no_credential_is_shown_or_found(inspected, upstream):
     client, page = await inspected(
         backend={"api_key": "SECRET-held"},
         keys={"red": "SECRET-red", "blue": "SECRET-blue"},
@@ -221,7 +174,9 @@ async def test_no_credential_is_kept(inspected, upstream):
     assert result.text == "the [REDACTED] is SECRET-held"
     trace = await page.trace()
     assert "".join(token[2] for token in trace["tokens_out"]).startswith("the [REDACTED] is •")
-    assert "SECR" not in json.dumps([trace, await page.overview()])
+    views = [await page.trace(view=view) for view in ("conversation", "curl", "draft")]
+    assert "SECR" not in json.dumps([trace, views, await page.overview()])
+    assert await page.matches("secr") == [] != await page.matches("REDACTED")
 
 
 @pytest.mark.parametrize("repeats", [1, 10_000])
@@ -231,7 +186,7 @@ async def test_the_curl_command_makes_the_same_request(inspected, upstream, tmp_
     body = {"model": "m", "n": 10**30, "prompt": f"{nasty}\n\x1b\x7f\x9b" * repeats}
     sent = {"Authorization": "Bearer sk-mine-1234", "X-A'$B": nasty, "X-Empty": ""}
     await client.post("/v1/completions?a='$(b)[1]&key=sk-mine-1234", body, headers=sent)
-    command = (await page.trace())["curl"]
+    command = (await page.trace(view="curl"))["command"]
     assert "sk-mine" not in command and command.replace("\n", "").isprintable()
     (tmp_path / "replay.sh").write_text(command)
     environment = {"PATH": os.environ["PATH"], "API_KEY": "sk-mine-1234"}
@@ -245,7 +200,8 @@ async def test_the_curl_command_makes_the_same_request(inspected, upstream, tmp_
 
 async def test_what_is_kept_is_bounded(inspected, upstream, monkeypatch):
     monkeypatch.setattr(recorder, "MOST_KEPT", 5)
-    monkeypatch.setattr(recorder, "MOST_BYTES", 300_000)
+    monkeypatch.setattr(recorder, "MOST_BYTES", 400_000)
+    monkeypatch.setattr(recorder, "MOST_OF_ONE", 10**6)
     monkeypatch.setattr(recorder, "MOST_RUNNING", 2)
     client, page = await inspected()
 
@@ -260,7 +216,9 @@ async def test_what_is_kept_is_bounded(inspected, upstream, monkeypatch):
         body = {"model": model, "messages": [{"role": "user", "content": "word " * 10**6}] * 2}
         await client.send("POST", CHAT, data=io.BytesIO(json.dumps(body).encode()))
     assert await models() == list("cb")
-    assert (await page.trace())["curl_lacks_body"]
+    assert "request-body" in (await page.trace(view="curl"))["caveats"][0]
+    assert "Only part" in (await page.trace(view="draft"))["error"]
+    assert (await page.trace())["is_shortened"]
 
     upstream.streams(text("a"), finish := asyncio.Event(), FINISH, DONE)
     streams = asyncio.gather(*(client.stream() for _ in range(3)))
@@ -279,6 +237,8 @@ async def test_an_exchange_is_freed_without_the_collector(inspected, upstream, s
     await client.chat(temperature=9)
     upstream.streams(*SCRIPTS["whole"])
     await client.stream()
+    upstream.replies({"error": "no"}, 500)
+    await client.chat()
     await client.get("/health")
     assert sum(isinstance(each, Tracer) for each in gc.get_objects()) == 0
 
@@ -304,12 +264,6 @@ async def test_from_the_command_line_and_across_a_reload(tmp_path, stack):
     assert await asyncio.to_thread(server.process.wait) == 0
     assert page.headers["Authorization"].split()[1] not in server.output
     assert not file.exists()
-
-
-def test_it_needs_one_worker(tmp_path):
-    (config := tmp_path / "c.yaml").write_text("{backends: {m: {mock: true}}, workers: 2}")
-    done = subprocess.run([*TOKENWEIR, "serve", config, "--inspect"], capture_output=True)
-    assert done.returncode == 1 and b"set `workers: 1`" in done.stderr
 
 
 def test_serving_without_it_loads_no_tracing():

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from tokenweir.config.describe import describe_config
 from tokenweir.config.model import Config
@@ -37,6 +38,11 @@ class _Alone:
     async def start(self) -> dict[str, str | None]:
         await self.server.start()
         return await self.server.app.router.devices()
+
+    def inspecting(self, config: Config, port: int) -> contextlib.AbstractAsyncContextManager[Any]:
+        from tokenweir.debug.inspector.site import inspecting
+
+        return inspecting(self.server, port)
 
     async def reload(self, source: ConfigSource, config: Config) -> None:
         await self.server.prepare(config)
@@ -74,11 +80,6 @@ async def serve(source: ConfigSource, watch: bool, inspector_port: int | None = 
 async def _serve(source: ConfigSource, watch: bool, inspector_port: int | None) -> None:
     with watchdog.interruptible(math.inf):
         config = (source := source.read()).make()
-    if inspector_port is not None and config.workers > 1:
-        raise StartupError(
-            f"--inspect shows the exchanges of one process, and this config has {config.workers} "
-            "workers; set `workers: 1` while you inspect"
-        )
     fixed = _fixed_at_start(config)
     files = {source.file, config.listen.cert_file, config.listen.key_file}
     _note_grace(config)
@@ -89,10 +90,8 @@ async def _serve(source: ConfigSource, watch: bool, inspector_port: int | None) 
             watched = (lambda: filter(None, files | plugin_code.files),)
             threading.Thread(target=_watch, args=watched, name="watch", daemon=True).start()
         notices = []
-        if inspector_port is not None and isinstance(host, _Alone):
-            from tokenweir.debug.inspector.site import inspecting
-
-            site = await stack.enter_async_context(inspecting(host.server, inspector_port))
+        if inspector_port is not None:
+            site = await stack.enter_async_context(host.inspecting(config, inspector_port))
             notices.append(stack.enter_context(site.announced()))
         with watchdog.interruptible(math.inf):
             devices = await host.start()
@@ -141,10 +140,12 @@ async def _reload(host: _Alone | Workers, source: ConfigSource, fixed: dict[str,
     except Exception as error:
         host.drop_prepared()
         cause = None if isinstance(error, StartupError) else error
-        log.error("Not reloaded, and the old config still serves: %s", error, exc_info=cause)
+        message = "Not reloaded, and the old config still serves: %s"
+        # The inspector tells the reloads from the rest of the log by `extra`.
+        log.error(message, error, exc_info=cause, extra={"reload": "refused"})
     else:
         _note_grace(config)
-        log.info("Reloaded\n%s", describe_config(config))
+        log.info("Reloaded\n%s", describe_config(config), extra={"reload": "accepted"})
     finally:
         # For a config that was refused, or that only the workers use.
         asyncio.get_running_loop().call_later(0.1, tuning.free_old_plugins)

@@ -51,6 +51,7 @@ class Workers:
         self._hub = Hub(self._all_metrics)
         self._aggregate = Aggregate()
         self._workers: list[_Worker] = []
+        self._is_inspected = False
         self._tasks: list[asyncio.Task[None]] = []
         #: Calls that must reach the workers even if the reload that made them is superseded.
         self._settling: set[asyncio.Future[Any]] = set()
@@ -69,6 +70,16 @@ class Workers:
             for each in zip(workers, self._shares, strict=True)
         ]
         return devices
+
+    def inspecting(self, config: Config, port: int) -> contextlib.AbstractAsyncContextManager[Any]:
+        """Call this before `start`."""
+        from tokenweir.debug.inspector.site import inspecting_workers
+
+        def recorders() -> list[Any]:
+            return [worker.does for worker in self._workers if worker.has_started]
+
+        self._is_inspected = True
+        return inspecting_workers(config, self.url, recorders, port)
 
     async def reload(self, source: ConfigSource, config: Config) -> None:
         """All take the new config, or none does. A worker that dies or hangs has no say."""
@@ -143,7 +154,9 @@ class Workers:
 
     async def _start(self, worker: _Worker) -> dict[str, str | None]:
         try:
-            devices: dict[str, str | None] = await worker.does.start(self._source)
+            devices: dict[str, str | None] = await worker.does.start(
+                self._source, self._is_inspected
+            )
         except Exception as error:
             raise StartupError(str(error)) from error
         worker.has_started = True

@@ -1,13 +1,14 @@
 """A client's request as a shell command, with `$API_KEY` where its credential was."""
 
 import shlex
+from typing import NamedTuple
 from urllib.parse import quote
 
-from tokenweir.debug.tracing.display import escape_controls, masked
+from tokenweir.debug.inspector.replay import shown_body, why_not_replayable
+from tokenweir.debug.tracing.display import escape_controls
 from tokenweir.debug.tracing.masking import MASK, Masker, is_credential, scheme_of
 from tokenweir.debug.tracing.recording import Recording
 from tokenweir.net import headers
-from tokenweir.util import jsonio
 
 LARGEST_BODY = 2**20
 _LARGEST_HEADERS = 64 * 1024
@@ -16,7 +17,13 @@ _LARGEST_ARGUMENT = 100_000
 _KEY = '"$API_KEY"'
 
 
-def curl_command(recording: Recording, url: str) -> str:
+class Curl(NamedTuple):
+    command: str
+    #: What to do before running it, and how it differs from the original.
+    caveats: list[str]
+
+
+def curl_command(recording: Recording, url: str) -> Curl:
     """`url` is the proxy's. The request's Host is the client's word, and may be anything."""
     masker, sent = recording.learnt_masker(), recording.request
     method = recording.summary.method
@@ -30,20 +37,37 @@ def curl_command(recording: Recording, url: str) -> str:
     elif method != ("POST" if has_body else "GET"):
         first += ["-X", shlex.quote(method)]
     lines = [" ".join([*first, _KEY.join(map(_quoted, pieces))])]
-    room = _LARGEST_HEADERS
-    for name, value in headers.for_backend(sent.headers).items():
+    room, caveats = _LARGEST_HEADERS, []
+    for name, value in headers.without_framing(sent.headers).items():
         if (room := room - len(name) - len(value)) >= 0:
             lines.append(f"-H {_header(name, value, masker)}")
-    if 0 < len(sent.body) <= LARGEST_BODY:
-        body = shlex.quote(
-            escape_controls(jsonio.dumps(masked(jsonio.loads(sent.body), masker)).decode())
-        )
+    if any(_KEY in line for line in lines):
+        caveats.append("Set API_KEY to the client's key before you run it.")
+    if any(MASK in line for line in lines):
+        caveats.append(f"A header has {MASK} in place of a secret.")
+    if room < 0:
+        caveats.append("Some headers were too long, and are left out.")
+    start = ""
+    if body := _body(recording, masker, caveats):
         if len(body.encode()) > _LARGEST_ARGUMENT:
-            return f"printf %s {body} | " + " \\\n  ".join([*lines, "--data-binary @-"])
-        lines.append(f"--data-raw {body}")
+            start = f"printf %s {body} | "
+        lines.append("--data-binary @-" if start else f"--data-raw {body}")
     elif has_body:
         lines.append("--data-binary @request-body")
-    return " \\\n  ".join(lines)
+        caveats.append("The body is not in it: it reads that from a file named request-body.")
+    return Curl(start + " \\\n  ".join(lines), caveats)
+
+
+def _body(recording: Recording, masker: Masker, caveats: list[str]) -> str | None:
+    """Quoted for the shell. None if it cannot be given as it was."""
+    if why_not_replayable(recording) or not 0 < len(recording.request.body) <= LARGEST_BODY:
+        return None
+    text, is_masked = shown_body(recording, masker, indent=None)
+    if recording.body_kind != "json" and ("\ufffd" in text or escape_controls(text) != text):
+        return None
+    if is_masked:
+        caveats.append(f"The body is not the same: it has {MASK} in place of a secret.")
+    return shlex.quote(text)
 
 
 def _header(name: str, value: str, masker: Masker) -> str:

@@ -6,7 +6,6 @@ no page that a backend serves through the proxy shares its origin.
 
 import asyncio
 import contextlib
-import glob
 import hmac
 import importlib.resources
 import re
@@ -14,8 +13,7 @@ import secrets
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +21,28 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
-from tokenweir.config.model import Listen
-from tokenweir.debug.inspector.recorder import Recorder, as_json
-from tokenweir.debug.tracing.inject import Injection, parse_headers, use_key
+from tokenweir.config.model import Config, Listen
+from tokenweir.debug.inspector import replay
+from tokenweir.debug.inspector.curl import curl_command
+from tokenweir.debug.inspector.entry import Entry
+from tokenweir.debug.inspector.history import History, Source
+from tokenweir.debug.inspector.notices import Notices
+from tokenweir.debug.inspector.recorder import Setup, recording
+from tokenweir.debug.inspector.search import terms_of
+from tokenweir.debug.tracing.masking import Masker
 from tokenweir.pipeline.client_connection import http_server
 from tokenweir.server import listener
 from tokenweir.server.server import Server
-from tokenweir.util.errors import StartupError
+from tokenweir.util import jsonio
+from tokenweir.util.errors import Failure, StartupError
 
 _HOST = "127.0.0.1"
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/style.css": ("style.css", "text/css"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-    **{
-        f"/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("app", "dom", "detail", "timeline")
-    },
-}
+_STATIC = importlib.resources.files(__package__) / "static"
+_KINDS = {"html": "text/html", "css": "text/css", "svg": "image/svg+xml", "js": "text/javascript"}
+_FILES = {f"/{file.name}".removesuffix("index.html"): file for file in _STATIC.iterdir()}
 _SAFETY = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
@@ -58,26 +57,25 @@ _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE
 _RELAYED = ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP")
 
 
-@dataclass
-class _Order:
-    """What the send box asks for."""
-
-    path: str
-    body: str = ""
-    headers: str = ""
-    key: str | None = None
-
-
 class Site:
-    def __init__(self, server: Server, port: int) -> None:
-        self._server = server
+    def __init__(
+        self, config: Config, proxy_url: str, sources: Callable[[], list[Source]], port: int
+    ) -> None:
         self._token = secrets.token_urlsafe(24)
-        url = URL(server.url)
+        url = URL(proxy_url)
         local = {"0.0.0.0": _HOST, "::": "::1"}.get(url.host or "")
-        self._proxy_url = str(url.with_host(local)) if local else server.url
-        self.recorder = Recorder(self._proxy_url)
+        self._proxy_url = str(url.with_host(local)) if local else proxy_url
+        self._first_setup = Setup("MODEL", [], [], config.max_body, Masker.of(config))
+        self.history = History(sources)
+        #: This process's own log, if it is not one that serves.
+        self.notices = Notices(lambda: self._setup.masker.copy())
         # A browser sends a fragment nowhere: not in the request, and not in Referer.
         self.link = f"http://{_HOST}:{port}/#{self._token}"
+
+    @property
+    def _setup(self) -> Setup:
+        setups = (self.history.setups.get(source) for source in self.history.answering())
+        return next(filter(None, setups), self._first_setup)
 
     @contextlib.contextmanager
     def announced(self) -> Iterator[str]:
@@ -96,86 +94,131 @@ class Site:
         if not is_ours or any(name in request.headers for name in _RELAYED):
             return _refusal(403, "The inspector answers only a browser on its own machine.")
         if request.path in _FILES and request.method in ("GET", "HEAD"):
-            name, kind = _FILES[request.path]
-            file = importlib.resources.files(__package__) / "static" / name
+            file = _FILES[request.path]
+            kind = _KINDS[file.name.rpartition(".")[2]]
             return _response(file.read_bytes(), kind=f"{kind}; charset=utf-8")
         offered = request.headers.get("Authorization", "").encode(errors="replace")
         if not hmac.compare_digest(offered, f"Bearer {self._token}".encode()):
             return _refusal(401, "This needs the token of the link that tokenweir gave at start.")
         match request.method, *request.path.split("/")[1:]:
             case "GET", "api", "exchanges":
-                return _response(as_json(self._overview()))
-            case "GET", "api", "exchanges", id:
-                detail = self.recorder.detail(id)
-                return _response(detail) if detail else _refusal(404, "It is no longer kept.")
+                return _json(await self._overview(terms_of(request.query.get("q", ""))))
+            case "GET", "api", "exchanges", id, *view:
+                if not view:
+                    await self._bring_up_to_date(id)
+                if (entry := self.history.entries.get(id)) is None:
+                    return _refusal(404, "It is no longer kept.")
+                return self._view(entry, "/".join(view))
             case "DELETE", "api", "exchanges":
-                self.recorder.clear()
-                return _response(b"{}")
+                await self.history.refresh()
+                self.history.clear()
+                return _json({})
             case "POST", "api", "send":
                 return await self._send(request)
         return _refusal(404, "There is no such page.")
 
-    def _overview(self) -> dict[str, object]:
-        app = self._server.app
-        models = [name for route in app.config.routes for name in route.models]
-        models += [
-            name
-            for pool in app.router.pools.values()
-            for name in (*pool.declared_models, *pool.listed_models, pool.name)
-        ]
-        usable = (name for name in models if not glob.has_magic(name) and app.router.match(name))
+    async def _overview(self, terms: list[str]) -> dict[str, object]:
+        history = self.history
+        await history.refresh(wants_all=bool(terms))
+        history.note(self.notices.take())
+        entries = [entry for entry in history.newest_first() if entry.extras is not None]
+        rows = [entry.row() | {"is_silent": entry.source in history.silent} for entry in entries]
+        for entry, row in zip(entries, rows, strict=True) if terms else ():
+            row["match"] = entry.find(terms)
+            await asyncio.sleep(0)  # This may be the process that serves.
+        states = [state for setup in history.setups.values() for state in setup.replicas]
         return {
             "url": self._proxy_url,
-            "model": next(usable, "MODEL"),
-            "keys": list(app.config.keys.by_name),
-            "skipped": self.recorder.skipped,
-            "exchanges": self.recorder.summaries(),
+            "model": self._setup.model,
+            "keys": self._setup.keys,
+            # Each worker has its own view of a replica.
+            "down": sorted({(backend, url) for backend, url, is_up in states if not is_up}),
+            "silent_workers": len(history.silent),
+            "reload": history.last_reload and history.last_reload._asdict(),
+            "notices": [notice._asdict() for notice in sorted(history.notices, reverse=True)],
+            "skipped": history.skipped,
+            "unread": max(len(history.entries) - len(entries), 0),
+            "exchanges": rows,
         }
+
+    async def _bring_up_to_date(self, id: str) -> None:
+        if (entry := self.history.entries.get(id)) is None or not entry.is_settled:
+            await self.history.refresh(wanted=id)
+
+    def _view(self, entry: Entry, name: str) -> web.Response:
+        if name == "":
+            return _json(
+                entry.detail() | {"not_replayable": replay.why_not_replayable(entry.recording)}
+            )
+        if name == "conversation":
+            return _json(entry.conversation(self.history.entries.get(entry.previous or "")))
+        if name == "curl":
+            return _json(curl_command(entry.recording, self._proxy_url)._asdict())
+        if name == "draft":
+            if problem := replay.why_not_replayable(entry.recording):
+                return _refusal(409, problem)
+            return _json(replay.draft_of(entry.recording, self._setup.keys))
+        return _refusal(404, "There is no such page.")
 
     async def _send(self, request: web.BaseRequest) -> web.StreamResponse:
         """Answers with the exchange's id at once, and ends with it. A hang-up is passed on."""
-        app = self._server.app
+        history = self.history
+        await history.refresh()
+        if not (sources := history.answering()):
+            return _refusal(503, "no worker is answering")
         try:
-            data = await request.clone(client_max_size=2 * app.config.max_body).read()
-            order = msgspec.json.decode(data, type=_Order)
-            sent = parse_headers(order.headers.splitlines())
-            if order.key:
-                use_key(sent, app.config, order.key)
-            injection = Injection(app, "POST" if order.body else "GET", order.path, sent)
-        except (ValueError, msgspec.DecodeError) as error:
+            data = await request.clone(client_max_size=2 * self._setup.max_body).read()
+            draft = msgspec.json.decode(data, type=replay.Draft)
+            entry = history.entries.get(draft.replays or "")
+            outgoing = replay.outgoing(draft, entry.recording if entry else None, self._setup.keys)
+            hang_up, id = await sources[0].send(outgoing)
+        except (ValueError, msgspec.DecodeError, Failure) as error:
             return _refusal(400, str(error))
-        began: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self.recorder.awaited[injection] = began.set_result
-        sending = asyncio.create_task(injection.send(order.body.encode()))
         try:
-            either: list[asyncio.Future[Any]] = [began, sending]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not began.done():
-                return _refusal(400, "the proxy answers this itself, without the chain")
-            response = web.StreamResponse(headers={**_SAFETY, "Exchange-Id": began.result()})
+            response = web.StreamResponse(headers={**_SAFETY, "Exchange-Id": id})
             await response.prepare(request)
-            await sending
+            with contextlib.suppress(Failure):  # The worker has ended, as the exchange will show.
+                await sources[0].sent(id)
             return response
         finally:
-            sending.cancel()
-            del self.recorder.awaited[injection]
+            hang_up()
 
 
 @contextlib.asynccontextmanager
 async def inspecting(server: Server, port: int) -> AsyncIterator[Site]:
-    """Trace the server's exchanges, under this config and later ones."""
+    """Trace the exchanges of a server in this process, under this config and later ones."""
+    with recording(server) as recorder:
+        async with _open(server.app.config, server.url, lambda: [recorder], port) as site:
+            yield site
+
+
+@contextlib.asynccontextmanager
+async def inspecting_workers(
+    config: Config, url: str, recorders: Callable[[], list[Source]], port: int
+) -> AsyncIterator[Site]:
+    opening = _open(config, url, recorders, port)
+    del config
+    async with opening as site:
+        with site.notices.listening():
+            yield site
+
+
+@contextlib.asynccontextmanager
+async def _open(
+    config: Config, url: str, sources: Callable[[], list[Source]], port: int
+) -> AsyncIterator[Site]:
     sock = _bind(port)
-    site = Site(server, sock.getsockname()[1])
-    http = http_server(site.handle, server.app.config)
+    site = Site(config, url, sources, sock.getsockname()[1])
+    http = http_server(site.handle, config)
+    del config  # Or its plugins would stay in memory after a reload.
     accepting = await asyncio.get_running_loop().create_server(http, sock=sock)
-    server.services.new_observer = site.recorder.new_observer
     try:
         yield site
     finally:
-        server.services.new_observer = None
         accepting.close()
         http.pre_shutdown()
         await http.shutdown(0.1)
+        await site.history.close()
 
 
 def _bind(port: int) -> socket.socket:
@@ -191,5 +234,10 @@ def _response(body: bytes, status: int = 200, kind: str = "application/json") ->
     return web.Response(body=body, status=status, headers={**_SAFETY, "Content-Type": kind})
 
 
+def _json(value: Any, status: int = 200) -> web.Response:
+    # msgspec does not write subclasses of str, which the names of headers may be.
+    return _response(jsonio.dumps(msgspec.to_builtins(value, enc_hook=str)), status)
+
+
 def _refusal(status: int, message: str) -> web.Response:
-    return _response(as_json({"error": message}), status)
+    return _json({"error": message}, status)

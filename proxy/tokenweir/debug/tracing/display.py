@@ -92,7 +92,14 @@ def parsed(body: bytes) -> Any:
 
 def masked(value: Any, masker: Masker) -> Any:
     """A copy that is masked, and otherwise the same value for value."""
-    return _Copier(masker, UNLIMITED).copy(value)
+    try:
+        return _Copier(masker, UNLIMITED).copy(value)
+    except RecursionError:
+        return _NO_ROOM
+
+
+def is_attachment(text: str) -> bool:
+    return len(text) > 200 and _ATTACHMENT.match(text) is not None
 
 
 class _Copier:
@@ -130,8 +137,8 @@ class _Copier:
     def _string(self, text: str, name: str, parent: str) -> str:
         if text and is_credential_field(name, parent):
             return self._masker.credential(text)
-        is_attachment = not self._is_whole and len(text) > 200 and _ATTACHMENT.match(text)
-        most = _START_OF_ATTACHMENT if is_attachment else self._limits.string
+        is_cut = not self._is_whole and is_attachment(text)
+        most = _START_OF_ATTACHMENT if is_cut else self._limits.string
         return _cut(self._masker, text, most)
 
 

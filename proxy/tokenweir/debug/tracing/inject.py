@@ -17,14 +17,19 @@ _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 class Injection(MemoryTransport):
     """One request's connection. What comes back is dropped, since the trace has it."""
 
-    def __init__(self, app: App, method: str, path: str, sent: headers.Headers) -> None:
+    def __init__(
+        self, app: App, method: str, path: str, sent: headers.Headers, host: str = ""
+    ) -> None:
         """Raises ValueError for a request that the chain would never see."""
         if not re.fullmatch(r"[A-Z]+", method):
             raise ValueError(f"{method!r} is not an HTTP method")
         if not path.startswith("/"):
             raise ValueError("the path must start with a slash, as /v1/chat/completions does")
         super().__init__(http_server(app.handle, app.config))
-        self._start = method, quote(path, safe="/?&=%:;@+,$!*'()[]"), headers.without_framing(sent)
+        sent = headers.without_framing(sent)
+        if host:
+            sent["Host"] = host
+        self._start = method, quote(path, safe="/?&=%:;@+,$!*'()[]"), headers.sendable(sent)
 
     async def send(self, body: bytes) -> None:
         """Until the exchange has ended. Cancelling this hangs up."""

@@ -24,6 +24,10 @@ _CREDENTIAL_FIELD = re.compile(
 )
 _SCHEME = re.compile(r"(Bearer|Basic) +", re.IGNORECASE)
 _PARAMETER = re.compile(r"(?<=[?&#])([^=&#?]+)=([^&#]+)")
+# A member of broken JSON, or a field of a form, whether in a URL's encoding or in parts.
+_FIELD = re.compile(
+    r"""\b([\w-]{1,64})["']?(?:\s{0,8}[:=]\s{0,8}["']?|\r\n\r\n)(?=([^"'&\r\n]{1,4096}))"""
+)
 _LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 # Clients send `EMPTY` or `none` where they need no key, and prompts have those words too.
 _SHORTEST_HELD, _SHORTEST_GUESSED = 4, 8
@@ -81,6 +85,12 @@ class Masker:
     def learn(self, sent: headers.Headers) -> None:
         for name, value in sent.items():
             if is_credential(name):
+                self.credential(value)
+
+    def learn_fields(self, text: str) -> None:
+        """From a body that cannot be parsed."""
+        for name, value in (found.groups() for found in _FIELD.finditer(text)):
+            if is_credential_field(name):
                 self.credential(value)
 
     def header(self, name: str, value: str) -> str:

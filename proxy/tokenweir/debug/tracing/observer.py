@@ -24,7 +24,7 @@ from tokenweir.pipeline.request_body import RequestBody
 from tokenweir.plugin_host.chain import Chain
 from tokenweir.util.errors import Reject
 
-_MOST_OF_ERROR = 64 * 1024
+_MOST_OF_ERROR, _MOST_OF_OTHER = 64 * 1024, 2**20
 _BODY_NOTES: dict[BodyKind, str] = {
     "unread": "its body was not read",
     "other": "its body is not a JSON object",
@@ -74,7 +74,8 @@ class TracingObserver(Observer):
     def received(self, data: bytes, is_whole: bool) -> None:
         self._data = data
         if data:
-            self._note_body("other" if is_whole else "start", data)
+            is_whole = is_whole and len(data) <= _MOST_OF_OTHER
+            self._note_body("other" if is_whole else "start", data[:_MOST_OF_OTHER])
 
     def read(self, body: RequestBody) -> None:
         tracer = self.tracer
@@ -90,7 +91,7 @@ class TracingObserver(Observer):
         recording.body_kind, self._first.note = kind, _BODY_NOTES.get(kind, "")
         line, sent = f"{recording.summary.method} {recording.path}", recording.request.headers
         kept = self.tracer.attach(self._first, line, Snapshot(sent, data))
-        recording.request = Snapshot(sent, kept)
+        recording.request, recording.is_request_shortened = Snapshot(sent, kept), kept is not data
 
     def routed(self, model: str | None, route: Route | Reject) -> None:
         tracer = self.tracer

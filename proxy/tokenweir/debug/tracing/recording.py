@@ -107,8 +107,9 @@ class Recording:
     reply: bytes = b""
     said_in: Said | None = None
     said_out: Said | None = None
-    #: Whether a body was too large to keep whole.
+    #: Whether any body was too large to keep whole, and whether the client's was.
     is_shortened: bool = False
+    is_request_shortened: bool = False
     #: Whether nothing more will be added. `on_finish` runs after the outcome is known.
     is_final: bool = False
     #: About how many bytes it holds.
@@ -135,4 +136,6 @@ class Recording:
                 masker.learn(note.message[1].headers)
         # Masking a credential's field is what teaches its value.
         masked(self.json, masker)
+        if self.body_kind in ("other", "start"):
+            masker.learn_fields(self.request.body.decode(errors="replace"))
         return masker

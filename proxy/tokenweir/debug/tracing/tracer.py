@@ -91,7 +91,7 @@ class Tracer:
             if state.status is None:
                 self.note_version(note.who, self.exchange.endpoint, state.body)
         else:
-            display = self._display()
+            self.recording.is_shortened, display = True, self._display()
             add_changes(note, compare(before, state, display), display)
             self.recording.size += display.spent
 

@@ -1,81 +1,67 @@
-// The list of exchanges, the send box, and the polling that keeps them current.
+// Which request is shown, the state of the proxy, and the polling that keeps both current.
 
+import { call, get, recall, remember } from "./api.js";
 import { Detail } from "./detail.js";
-import { badge, duration, html, update } from "./dom.js";
+import { $, clock, counted, html, setText, termsOf, update } from "./dom.js";
+import { List } from "./list.js";
+import { SendBox } from "./sendbox.js";
 
 const POLL_MS = 400;
-const $ = (id) => document.getElementById(id);
-const ask = { role: "user", content: "Say hello in five words." };
-const SAMPLES = {
-  "/v1/chat/completions": { stream: true, messages: [ask] },
-  "/v1/completions": { stream: true, max_tokens: 64, prompt: "Once upon a time" },
-  "/v1/responses": { stream: true, input: ask.content },
-  "/v1/messages": { stream: true, max_tokens: 256, messages: [ask] },
-  "/v1/embeddings": { input: "Hello" },
-  "/v1/models": null,
-};
+const SILENCE_MS = 3000;
+const NOTHING = { exchanges: [], keys: [], down: [], notices: [], skipped: 0, unread: 0 };
 
-let overview = { exchanges: [], keys: [], skipped: 0 };
-let selected = null;
-let sending = null;
-let sample = "";
+let overview = NOTHING;
+/** The `Detail` that is shown. */
+let shown = null;
+let isSilent = false;
 let wake = () => {};
 
-function takeToken() {
-  // Out of the address bar, where a screenshot or a bookmark would catch it.
-  if (location.hash) sessionStorage.setItem("token", location.hash.slice(1));
-  history.replaceState(null, "", location.pathname);
-  wake();
+const list = new List({ choose, changed: () => wake() });
+const sendBox = new SendBox({ began: choose });
+const isFollowing = () => $("follow").getAttribute("aria-pressed") === "true";
+
+function follow(state) {
+  $("follow").setAttribute("aria-pressed", state);
+  remember("follow", state);
 }
 
-async function call(path, options = {}) {
-  const headers = { Authorization: `Bearer ${sessionStorage.getItem("token")}` };
-  const response = await fetch(`api/${path}`, { ...options, headers });
-  if (response.ok) return response;
-  throw Object.assign(new Error((await response.json()).error), { status: response.status });
+/** In a narrow window, the list and the request take turns. */
+function showPane(name) {
+  document.body.dataset.pane = name;
+  remember("pane", name);
 }
-
-const isPressed = (id) => $(id).getAttribute("aria-pressed") === "true";
-const press = (id, state) => $(id).setAttribute("aria-pressed", state);
 
 function select(id) {
-  if (id !== selected?.id) selected = id ? { id, view: new Detail(edit), isFinal: false } : null;
+  if (id === (shown?.id ?? null)) return;
+  shown = id && new Detail(id, { choose, edit: (draft) => sendBox.edit(draft) });
+  remember("selected", id);
+  list.mark(id);
   wake();
 }
 
-function visible() {
-  const words = $("filter").value.toLowerCase().split(/\s+/);
-  return overview.exchanges.filter(({ id, path, model, backend, key, status, outcome, prompt }) => {
-    const text = [id, path, model, backend, key, status, outcome, prompt].join(" ").toLowerCase();
-    return words.every((word) => text.includes(word));
-  });
-}
-
-function choose(id) {
-  press("follow", false);
+function choose(id, opens = true) {
+  follow(false);
   select(id);
+  if (opens) showPane("detail");
 }
 
-function row(summary) {
-  const time = new Date(summary.started * 1000).toLocaleTimeString([], { hour12: false });
-  // A running exchange's row is replaced at each poll, which would swallow a click.
-  const pick = () => choose(summary.id);
-  return html(
-    "button.exchange",
-    { "data-id": summary.id, pointerdown: pick, click: pick },
-    badge(summary),
-    html("span.where", {}, summary.model ?? "", html("small", {}, summary.path)),
-    html("span.time", {}, duration(summary.seconds)),
-    html("span.prompt", {}, summary.prompt),
-    html("span.time", {}, time),
-  );
+function takeToken() {
+  const token = location.hash.slice(1);
+  // Out of the address bar, where a screenshot or a bookmark would catch it.
+  history.replaceState(null, "", location.pathname);
+  if (!token || token === sessionStorage.getItem("token")) return;
+  sessionStorage.setItem("token", token);
+  forgetRun();
+  sendBox.forgetRun();
+  follow(true);
+  wake();
 }
 
-function showList() {
-  update($("list"), visible(), row);
-  for (const each of $("list").children) {
-    each.setAttribute("aria-current", each.dataset.id === selected?.id);
-  }
+function forgetRun() {
+  overview = NOTHING;
+  select(null);
+  showPane("list");
+  showOverview();
 }
 
 function showNotice(title, text) {
@@ -85,121 +71,115 @@ function showNotice(title, text) {
 
 function showState(kind, text) {
   $("state").className = kind;
-  if ($("state").textContent !== text) $("state").textContent = text;
+  setText($("state"), text);
 }
 
-async function showSelected() {
-  const shown = selected;
-  if (!shown) {
-    showNotice("No exchange to show", `Point a client at ${overview.url}/v1, or send a request from here.`);
-  } else if (!shown.isFinal) {
-    const trace = await (await call(`exchanges/${shown.id}`)).json();
-    if (shown !== selected) return;
-    shown.isFinal = trace.summary.outcome !== null;
-    shown.view.show(trace);
-    if (!shown.view.node.isConnected) $("detail").replaceChildren(shown.view.node);
-  }
+function banners() {
+  const { down, reload, silent_workers, skipped } = overview;
+  const refused = reload?.reload === "refused";
+  return [
+    isSilent && ["bad", "tokenweir is not answering. It has stopped or is frozen, and this is the last that it said."],
+    silent_workers && ["bad", `${counted(silent_workers, "worker")} did not answer, so some requests may be missing.`],
+    ...down.map(([backend, url]) => ["bad", `Backend ${backend} is down at ${url}.`]),
+    reload && [refused ? "bad" : "good", `${clock(reload.time)} ${refused ? reload.text : "The config was reloaded."}`],
+    skipped && ["warn", `${counted(skipped, "request")} went unrecorded, as too many ran at once.`],
+  ].filter(Boolean);
+}
+
+function showOverview() {
+  const rows = overview.exchanges.map((row) => (isSilent ? { ...row, is_silent: true } : row));
+  list.show(rows, overview.unread);
+  update($("banners"), banners(), ([kind, text]) => html(`p.${kind}`, {}, text));
+  const warnings = overview.notices.filter(({ level }) => level !== "INFO").length;
+  setText($("show-log"), warnings ? `Log (${warnings})` : "Log");
+  update($("notices"), overview.notices, ({ time, level, text }) =>
+    html(`p.${level.toLowerCase()}`, {}, html("span.time", {}, clock(time)), html("span", {}, text)),
+  );
+  return rows;
 }
 
 async function refresh() {
-  overview = await (await call("exchanges")).json();
-  const skipped = overview.skipped ? ` · ${overview.skipped} not recorded, as too many ran at once` : "";
-  showState("live", `Live${skipped}`);
-  if (!$("proxy").textContent) offerSample();
-  $("proxy").textContent = `${overview.url}/v1`;
-  $("key").hidden = !overview.keys.length;
-  update($("key"), [...overview.keys, ""], (name) =>
-    html("option", { value: name }, name ? `as ${name}` : "no key"),
-  );
-  const newest = visible()[0]?.id;
-  if (isPressed("follow") && newest !== selected?.id) select(newest);
-  showList();
-  await showSelected();
+  const query = list.query;
+  overview = await get(`exchanges?q=${encodeURIComponent(query)}`);
+  isSilent = false;
+  showState("live", "Live");
+  setText($("proxy"), `${overview.url}/v1`);
+  sendBox.offer(overview);
+  list.searched(termsOf(query));
+  const rows = showOverview();
+  // A reply that is still coming, or a page under the pointer, is being read.
+  const isHeld = shown && (shown.isRunning || $("detail").matches(":hover"));
+  if (isFollowing() && !isHeld) select(list.newest ?? shown?.id ?? null);
+  const detail = shown;
+  if (!detail) {
+    return showNotice(
+      rows.length ? "Pick a request" : "No requests yet",
+      `Point a client at ${overview.url}/v1, or send a request from here.`,
+    );
+  }
+  await detail.refresh(rows, termsOf(query));
+  if (detail === shown && !detail.node.isConnected) {
+    $("detail").replaceChildren(detail.node);
+    $("detail").scrollTop = 0;
+  }
+}
+
+function noteSilence() {
+  isSilent = true;
+  showState("down", "Not answering");
+  showOverview();
+  shown?.noteSilence();
 }
 
 async function poll() {
   for (;;) {
     const woken = new Promise((resolve) => (wake = resolve));
+    // A frozen proxy still accepts connections, so only the wait shows it.
+    const watching = setTimeout(noteSilence, SILENCE_MS);
     try {
       if (!document.hidden) await refresh();
     } catch (error) {
-      if (error.status === 404) select(null);
-      else if (error.status) {
+      if (error.status === 401 || error.status === 403) {
+        isSilent = false;
+        forgetRun();
+        showPane("detail");
         showState("down", "Locked");
         showNotice("Open the whole link", `${error.message} Each run has a new one.`);
-        selected = null;
-      } else showState("down", "tokenweir is not answering");
+      } else noteSilence();
     }
+    clearTimeout(watching);
     await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, POLL_MS))]);
   }
 }
 
-/** Unless the user has written something of their own. */
-function offerSample() {
-  const fields = SAMPLES[$("path").value];
-  if (fields === undefined || $("body").value !== sample) return;
-  const lines = Object.entries({ model: overview.model, ...fields }).map(
-    ([name, value]) => `  "${name}": ${JSON.stringify(value).replace(/(":|",)/g, "$1 ")}`,
-  );
-  $("body").value = sample = fields ? `{\n${lines.join(",\n")}\n}` : "";
-}
-
-function edit(path, body) {
-  [$("path").value, $("body").value] = [path, body];
-  $("body").focus();
-}
-
-async function send(event) {
-  event.preventDefault();
-  if (sending) return sending.abort();
-  const [path, body, headers, key] = ["path", "body", "headers", "key"].map((id) => $(id).value.trim());
-  sending = new AbortController();
-  [$("problem").textContent, $("submit").textContent] = ["", "Stop"];
-  try {
-    const order = JSON.stringify({ path, body, headers, key });
-    const response = await call("send", { method: "POST", body: order, signal: sending.signal });
-    $("filter").value = "";
-    select(response.headers.get("Exchange-Id"));
-    await response.text();
-  } catch (error) {
-    if (error.name !== "AbortError") $("problem").textContent = `Not sent: ${error.message}`;
-  }
-  sending = null;
-  $("submit").textContent = "Send";
-  wake();
-}
-
-function moveWithArrows(event) {
-  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-  const rows = [...$("list").children];
-  const next = rows[rows.findIndex((each) => each.dataset.id === selected?.id) + step];
-  if (!step || !next) return;
-  event.preventDefault();
-  next.focus();
-  choose(next.dataset.id);
-}
-
-$("paths").append(...Object.keys(SAMPLES).map((value) => html("option", { value })));
-$("path").addEventListener("input", offerSample);
-$("send").addEventListener("submit", send);
-$("send").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey) && !sending) send(event);
-});
-$("show-headers").addEventListener("click", () => {
-  $("headers").hidden = isPressed("show-headers");
-  press("show-headers", !$("headers").hidden);
-});
-$("filter").addEventListener("input", () => wake());
-$("list").addEventListener("keydown", moveWithArrows);
 $("follow").addEventListener("click", () => {
-  press("follow", !isPressed("follow"));
-  wake();
+  follow(!isFollowing());
+  if (isFollowing()) select(list.newest ?? null);
 });
-$("clear").addEventListener("click", async () => {
-  await call("exchanges", { method: "DELETE" });
-  press("follow", true);
-  select(null);
+for (const sign of ["pointerdown", "wheel", "keydown", "focusin"]) {
+  $("detail").addEventListener(sign, () => shown && follow(false), { passive: true });
+}
+$("back").addEventListener("click", () => {
+  showPane("list");
+  $("list").focus();
+});
+$("show-log").addEventListener("click", () => $("log").showModal());
+$("clear").addEventListener("click", () => $("confirm").showModal());
+$("erase").addEventListener("click", async () => {
+  await call("exchanges", { method: "DELETE" }).then(forgetRun, noteSilence);
+  follow(true);
+});
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.target.matches("input, textarea, select")) return;
+  event.preventDefault();
+  showPane("list");
+  $("search").focus();
 });
 addEventListener("hashchange", takeToken);
+document.addEventListener("visibilitychange", () => wake());
+
+follow(recall("follow", true));
+showPane(recall("pane", "list"));
+select(recall("selected", null));
 takeToken();
 poll();

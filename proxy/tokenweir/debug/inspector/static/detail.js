@@ -1,124 +1,218 @@
-// One exchange: its figures, its timeline, and each step with what it changed.
+// One request: its figures, what went wrong, and its conversation, steps and JSON as tabs.
 
-import { badge, duration, html, update } from "./dom.js";
-import { Timeline } from "./timeline.js";
+import { get, recall, remember } from "./api.js";
+import { Conversation } from "./conversation.js";
+import { badge, duration, highlighted, html, pluginName, sides, update } from "./dom.js";
+import { rowContent } from "./list.js";
+import { Steps, messageView } from "./steps.js";
+
+const TABS = { conversation: "Conversation", steps: "Steps", json: "JSON" };
+const CAUSES = { moved: "it went to another replica", evicted: "the server had evicted it" };
 
 export class Detail {
+  #actions;
+  #trace = null;
+  #turns = { version: null, sides: null };
+  #terms = [];
+  #isGone = false;
   #title = html("div.title");
-  #copy = html("button", { id: "copy", click: () => this.#copyCurl() }, "Copy as curl");
-  #edit;
   #facts = html("dl.facts");
-  #timeline = new Timeline();
-  #sections = html("div");
-  #cards = [];
-  #opened = new Map();
-  #trace;
+  #outcome = html("p.outcome", { role: "status" });
+  #findings = html("div.findings");
+  #further = html("div.further");
+  #edit = html("button", { id: "edit", click: () => this.#editAndSend() }, "Edit and send");
+  #copy = html("button", { id: "copy", click: () => this.#copyCurl() }, "Copy as curl");
+  #tabs = html("div.tabs", { role: "tablist", keydown: (event) => this.#moveTab(event) });
+  #conversation = new Conversation();
+  #steps = new Steps();
+  #panels = { conversation: this.#conversation.node, steps: this.#steps.node, json: html("div.json") };
 
-  /** `edit` is called with the path and body of the client's request. */
-  constructor(edit) {
-    const click = () => edit(this.#request.line.replace(/^\S+ /, ""), this.#request.body);
-    this.#edit = html("button", { id: "edit", click }, "Edit and send");
+  /** `choose` is called with the id of another request, and `edit` with a draft of this one. */
+  constructor(id, actions) {
+    [this.id, this.#actions] = [id, actions];
+    for (const [name, label] of Object.entries(TABS)) {
+      const attributes = { id: `tab-${name}`, role: "tab", click: () => this.#openTab(name) };
+      this.#tabs.append(html("button", attributes, label, html("small")));
+      Object.assign(this.#panels[name], { role: "tabpanel", ariaLabel: label });
+    }
     const head = html("div.head", {}, this.#title, this.#edit, this.#copy);
-    this.node = html("article", {}, head, this.#facts, this.#timeline.node, this.#sections);
+    const above = [head, this.#outcome, this.#facts, this.#findings, this.#further];
+    this.node = html("article", {}, above, this.#tabs, Object.values(this.#panels));
   }
 
-  get #request() {
-    return this.#trace.sections[0].steps[0].message;
+  get isRunning() {
+    return this.#trace?.summary.outcome === null && !this.#trace.summary.is_silent && !this.#isGone;
   }
 
-  show(trace) {
-    this.#trace = trace;
-    const { outcome, status, method, path } = trace.summary;
-    update(this.#title, [{ outcome, status }, `${method} ${path}`], (item) =>
+  /** `rows` are all those of the list, and `terms` what is searched for. */
+  async refresh(rows, terms) {
+    const row = rows.find(({ id }) => id === this.id);
+    const hasChanged = !this.#trace?.is_final && !this.#isGone;
+    if (hasChanged) await this.#fetch();
+    if (!this.#trace) return this.node.replaceChildren(html("div.notice", {}, html("h2", {}, "This request is no longer kept")));
+    this.#isGone ||= this.#trace.is_final && !hasChanged && !row;
+    this.#trace.summary.is_silent = row?.is_silent || this.#isGone;
+    this.#showHead(rows);
+    if (hasChanged || terms.join("\n") !== this.#terms.join("\n")) {
+      this.#terms = terms;
+      this.#openTab(recall("tab", "conversation"));
+    }
+  }
+
+  noteSilence() {
+    if (!this.#trace) return;
+    this.#trace.summary.is_silent = true;
+    this.#showTitle();
+    this.#openTab(recall("tab", "conversation"));
+  }
+
+  async #fetch() {
+    try {
+      const trace = await get(`exchanges/${this.id}`);
+      const version = [trace.versions, trace.summary.attempts, trace.summary.previous, trace.is_final].join();
+      if (version !== this.#turns.version) this.#turns = { version, sides: await get(`exchanges/${this.id}/conversation`) };
+      this.#trace = trace;
+    } catch (error) {
+      if (error.status !== 404) throw error;
+      this.#isGone = true;
+    }
+  }
+
+  #showTitle() {
+    const { outcome, status, is_silent, method, path } = this.#trace.summary;
+    update(this.#title, [{ outcome, status, is_silent }, `${method} ${path}`], (item) =>
       typeof item === "string" ? html("h2", {}, item) : badge(item),
     );
-    this.#edit.disabled = !trace.is_request_whole;
-    this.#edit.title = trace.is_request_whole ? "" : "Only part of this request is recorded.";
-    update(this.#facts, facts(trace.summary), ([name, value]) =>
-      html("div", {}, html("dt", {}, name), html("dd", {}, value)),
-    );
-    this.#timeline.show(trace);
-    trace.sections.forEach(({ title, steps }, number) => {
-      if (!this.#cards[number]) {
-        this.#cards[number] = html("div.card");
-        this.#sections.append(html("section", {}, html("h2", {}, title), this.#cards[number]));
-      }
-      const keyed = steps.map((step, place) => [`${number}.${place}`, step]);
-      update(this.#cards[number], keyed, ([key, step]) => this.#step(key, step));
-    });
   }
 
-  #step(key, { who, what, note, verdict, seconds, changes, has_more_changes, message }) {
-    const isHook = what.startsWith("on_");
-    const said = [isHook && verdict, message?.line, note].filter(Boolean).join(" · ");
-    const isQuiet = isHook && !verdict && !changes.length;
-    const count = `${changes.length}${has_more_changes ? "+" : ""}`;
-    const counted = changes.length ? `${count} change${count === "1" ? "" : "s"}` : "no change";
-    const cells = [
-      html("span.who", { title: who }, who),
-      html("span.what", {}, what),
-      html("span.said", {}, said || (isHook || changes.length ? counted : "")),
-      html("span.time", {}, seconds === null ? "" : duration(seconds)),
-    ];
-    const kind = `step.${verdict ?? ""}.${isQuiet ? "quiet" : ""}`;
-    if (!changes.length && !message) return html(`div.${kind}`, {}, html("div.row", {}, cells));
-    const isAnswer = who === "client" && what === "gets" && !this.#trace.tokens_out.length;
-    const isOpen = this.#opened.get(key) ?? (changes.length > 0 || isAnswer);
-    return html(
-      `details.${kind}`,
-      { open: isOpen, toggle: ({ target }) => this.#opened.set(key, target.open) },
-      html("summary.row", {}, cells),
-      changes.length > 0 && html("div.changes", {}, changes.flatMap(changeRows)),
-      has_more_changes && html("p.hint", {}, "… and more"),
-      message && messageView(message),
+  #showHead(rows) {
+    const trace = this.#trace;
+    const { summary, not_replayable } = trace;
+    this.#showTitle();
+    const hindrance = this.#isGone ? "The proxy no longer keeps this request." : null;
+    [this.#edit.disabled, this.#edit.title] = [Boolean(hindrance ?? not_replayable), hindrance ?? not_replayable ?? ""];
+    [this.#copy.disabled, this.#copy.title] = [this.#isGone, hindrance ?? ""];
+    const relatives = {
+      "Made for": rows.find(({ id }) => id === summary.parent),
+      "Last turn": rows.find(({ id }) => id === summary.previous),
+      "Next turn": rows.findLast(({ previous }) => previous === this.id),
+    };
+    const links = Object.entries(relatives).flatMap(([name, row]) => (row ? [[name, "Open", row.id]] : []));
+    update(this.#facts, [...facts(summary), ...links], ([name, value, id]) => {
+      const link = id && html("button.link", { "aria-label": name, click: () => this.#actions.choose(id) }, value);
+      return html("div", {}, html("dt", {}, name), html("dd", {}, link || value));
+    });
+    update(this.#findings, [...problems(trace), ...(trace.finding ? [trace.finding] : [])], (item) =>
+      item.cause ? missView(item) : problemView(item),
     );
+    const further = rows.filter(({ parent }) => parent === this.id).toReversed();
+    update(this.#further, further.length ? ["Further requests that plugins made", ...further] : [], (row) =>
+      row.id ? html("button.exchange", { click: () => this.#actions.choose(row.id) }, rowContent(row, [])) : html("h3", {}, row),
+    );
+    const changed = trace.sections.flatMap(({ steps }) => steps).filter((step) => step.what.startsWith("on_") && step.changes.length);
+    const plugins = new Set(changed.map(({ who }) => who)).size;
+    this.#tabs.querySelector("#tab-steps small").textContent = plugins ? `${plugins} ${plugins > 1 ? "plugins" : "plugin"} changed it` : "";
+  }
+
+  #openTab(open) {
+    remember("tab", open);
+    for (const [name, panel] of Object.entries(this.#panels)) {
+      panel.hidden = name !== open;
+      Object.assign(this.#tabs.querySelector(`#tab-${name}`), { ariaSelected: name === open, tabIndex: name === open ? 0 : -1 });
+    }
+    if (open === "conversation") this.#conversation.show(this.#turns, this.#trace, this.#terms);
+    else if (open === "steps") this.#steps.show(this.#trace);
+    else {
+      update(this.#panels.json, bodies(this.#trace).map((each) => [...each, this.#terms]), ([title, message, terms]) =>
+        html("section", {}, html("h3", {}, title, html("code", {}, message.line)), messageView(message, (text) => highlighted(text, terms))),
+      );
+    }
+  }
+
+  #moveTab(event) {
+    const step = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
+    const tabs = [...this.#tabs.children];
+    if (!step) return;
+    const next = tabs.at((tabs.indexOf(event.target) + step) % tabs.length);
+    next.focus();
+    next.click();
+  }
+
+  #say(kind, ...text) {
+    this.#outcome.className = `outcome ${kind}`;
+    this.#outcome.replaceChildren(...text);
+  }
+
+  async #editAndSend() {
+    await get(`exchanges/${this.id}/draft`).then(this.#actions.edit, (error) => this.#say("bad", `It cannot be edited: ${error.message}`));
   }
 
   async #copyCurl() {
-    let result = this.#trace.curl_lacks_body ? "Copied, without the body" : "Copied";
-    await navigator.clipboard.writeText(this.#trace.curl).catch(() => (result = "Not allowed to copy"));
-    this.#copy.textContent = result;
-    setTimeout(() => (this.#copy.textContent = "Copy as curl"), 2000);
+    try {
+      const { command, caveats } = await get(`exchanges/${this.id}/curl`);
+      const isCopied = await navigator.clipboard.writeText(command).then(() => true, () => false);
+      const said = [isCopied ? "Copied." : "The browser would not copy it, so here it is.", ...caveats].join(" ");
+      this.#say(isCopied && !caveats.length ? "good" : "warn", said, isCopied ? "" : html("pre", {}, command));
+    } catch (error) {
+      this.#say("bad", `Not copied: ${error.message}`);
+    }
   }
 }
 
 function facts(summary) {
-  const { input_tokens: read, output_tokens: written } = summary;
-  const about = summary.estimated ? "~" : "";
+  const { input_tokens: read, cached_tokens: cached, output_tokens: written } = summary;
   return Object.entries({
     Model: summary.model,
     Backend: summary.backend,
     Key: summary.key,
     "Tokens in": read?.toLocaleString(),
-    "Tokens out": written && about + written.toLocaleString(),
+    Cached: cached !== null && `${cached.toLocaleString()}${read ? ` (${Math.floor((100 * cached) / read)}%)` : ""}`,
+    "Tokens out": written && (summary.estimated ? "~" : "") + written.toLocaleString(),
     "First token": summary.ttft && duration(summary.ttft),
     Duration: duration(summary.seconds),
     Id: summary.id,
   }).filter(([, value]) => value);
 }
 
-function changeRows({ path, before, after }) {
-  const [start, end] = before !== null && after !== null ? sharedEnds(before, after) : [];
-  const side = (name, sign, text) => {
-    const stop = text?.length - end;
-    const marked = () => [text.slice(0, start), html("mark", {}, text.slice(start, stop)), text.slice(stop)];
-    return text !== null && html(name, { "data-sign": sign }, start + end > 2 ? marked() : text);
-  };
-  const sides = html("div.sides", {}, side("del", "−", before), side("ins", "+", after));
-  return [html("code.path", {}, path), sides];
+function problems({ summary, sections, replies, is_shortened }) {
+  const found = sections.flatMap(({ title, steps }) =>
+    steps
+      .filter(({ who, verdict }) => who !== "client" && (verdict === "failed" || verdict === "refused"))
+      .map(({ who, what, verdict, note }) => ({
+        kind: verdict === "failed" ? "bad" : "warn",
+        who,
+        what: what.startsWith("on_") ? `${verdict} in ${what}` : what === "receives" ? "got a broken stream" : verdict,
+        where: title.startsWith("Attempt") ? title.split(":")[0].toLowerCase() : "",
+        note,
+      })),
+  );
+  const add = (kind, what, note) => found.push({ kind, what, note });
+  if (!found.length && replies.client.error) add(summary.outcome === "rejected" ? "warn" : "bad", `The client got ${summary.status}`, replies.client.error);
+  if (summary.outcome === "lost") add("bad", "Lost", "The worker that served this request ended before the request did.");
+  if (is_shortened) add("warn", "Shortened", "This request was too large to keep whole.");
+  return found;
 }
 
-/** The lengths of the start and the end that two texts share, in whole words. */
-function sharedEnds(one, other) {
-  const [a, b] = [one, other].map((text) => text.match(/[\p{L}\p{N}]+|./gsu));
-  let [start, end] = [0, 0];
-  const most = Math.min(a.length, b.length);
-  while (start < most && a[start] === b[start]) start++;
-  while (start + end < most && a.at(-1 - end) === b.at(-1 - end)) end++;
-  return [a.slice(0, start).join("").length, a.slice(a.length - end).join("").length];
+function problemView({ kind, who, what, where, note }) {
+  return html(`div.finding.${kind}`, {}, html("h3", {}, who && pluginName(who), html("span", {}, what, where && ` on ${where}`)), html("p", {}, note));
 }
 
-function messageView({ headers, body }) {
-  const lines = headers.map(([name, value]) => `${name}: ${value}`).join("\n");
-  return html("div.message", {}, lines && html("pre.headers", {}, lines), body && html("pre", {}, body));
+function missView({ cause, text, who, before, after }) {
+  const names = { client: "the client", "(proxy)": "the proxy" };
+  const blame = who ? [names[who] ? html("span", {}, names[who]) : pluginName(who), html("span", {}, "changed the prompt")] : html("span", {}, CAUSES[cause]);
+  const title = html("h3", {}, html("span", {}, "Cache miss:"), blame);
+  const said = html("p", {}, `${text[0].toUpperCase()}${text.slice(1)}.`);
+  return html("div.finding.warn.miss", {}, title, said, (before ?? after) !== null && sides(before, after));
+}
+
+/** The request and the reply, on both sides of the proxy. */
+function bodies({ sections }) {
+  const steps = sections.flatMap((section) => section.steps).filter((step) => step.message);
+  const last = (holds) => steps.findLast(holds)?.message;
+  return Object.entries({
+    "The client sent": steps[0].message,
+    "The backend got": last(({ who, what }) => who !== "client" && what === "gets"),
+    "The chain received": last(({ what }) => what === "receives"),
+    "The client got": last(({ who, what }) => who === "client" && what !== "sends"),
+  }).filter(([, message]) => message);
 }

@@ -17,7 +17,7 @@ export class Timeline {
 
   constructor() {
     const legend = [html("span.in", {}, "into the chain"), html("span.out", {}, "to the client")];
-    const title = html("h2", {}, "Timeline", html("span.legend", {}, legend), this.#readout);
+    const title = html("h3", {}, "Timeline", html("span.legend", {}, legend), this.#readout);
     const card = html("div.card.timeline", {}, this.#chart, this.#text, this.#more);
     this.node = html("section", {}, title, card);
     this.#text.addEventListener("mouseover", ({ target }) => this.#mark(this.#chips.indexOf(target)));

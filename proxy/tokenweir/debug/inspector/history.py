@@ -1,0 +1,150 @@
+"""The recent exchanges of all serving processes, within limits. It works only when it is asked."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+from tokenweir.debug.inspector import recorder
+from tokenweir.debug.inspector.entry import Entry
+from tokenweir.debug.inspector.notices import MOST_NOTICES, Notice
+from tokenweir.debug.inspector.recorder import Outgoing, Report, Setup
+from tokenweir.debug.tracing.recording import Recording
+from tokenweir.hub.lease import Lease
+from tokenweir.util.errors import Failure
+
+log = logging.getLogger("tokenweir")
+#: How long the page is kept waiting for a worker, and again for a backlog to be read.
+PATIENCE = 0.7
+
+
+class Source(Protocol):
+    """A `Recorder`, here or in a worker."""
+
+    async def collect(self, known: set[str]) -> Report: ...
+    async def send(self, outgoing: Outgoing) -> Lease: ...
+    async def sent(self, id: str) -> None: ...
+
+
+class History:
+    def __init__(self, sources: Callable[[], list[Source]]) -> None:
+        self._sources = sources
+        self.entries: dict[str, Entry] = {}
+        self.setups: dict[Source, Setup] = {}
+        self.skipped = 0
+        self.notices: collections.deque[Notice] = collections.deque(maxlen=MOST_NOTICES)
+        self.last_reload: Notice | None = None
+        #: A task is never given up, since what a slow worker hands over would be lost.
+        self._collecting: dict[Source, asyncio.Task[None]] = {}
+        self._reading: asyncio.Task[None] | None = None
+
+    @property
+    def silent(self) -> list[Source]:
+        """Those that did not answer in time."""
+        return [source for source, task in self._collecting.items() if not task.done()]
+
+    def answering(self) -> list[Source]:
+        return [source for source in self._sources() if source not in self.silent]
+
+    def newest_first(self) -> list[Entry]:
+        return [self.entries[id] for id in sorted(self.entries, reverse=True)]
+
+    async def refresh(self, wanted: str | None = None, wants_all: bool = False) -> None:
+        """Of running exchanges, only the summaries are fetched anew, but for those wanted."""
+        sources = self._sources()
+        for gone in self._collecting.keys() - sources:
+            self._lose(gone)
+        for source in sources:
+            if source not in self.silent:
+                known = set() if wants_all else self._known(source) - {wanted}
+                self._collecting[source] = asyncio.create_task(self._collect(source, known))
+        if sources:
+            await asyncio.wait([self._collecting[each] for each in sources], timeout=PATIENCE)
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read())
+        await asyncio.wait([self._reading], timeout=PATIENCE)
+
+    def note(self, notices: list[Notice]) -> None:
+        self.notices += notices
+        self.last_reload = next((n for n in reversed(notices) if n.reload), self.last_reload)
+
+    def clear(self) -> None:
+        self.entries = {id: e for id, e in self.entries.items() if not e.recording.is_final}
+        self.skipped = 0
+        self.notices.clear()
+
+    async def close(self) -> None:
+        for task in (tasks := [*self._collecting.values(), *filter(None, [self._reading])]):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _running(self, source: Source) -> list[Entry]:
+        return [e for e in self.entries.values() if e.source is source and not e.is_settled]
+
+    def _known(self, source: Source) -> set[str]:
+        """Those that have come as far as a backend, and so whose request will hardly change."""
+        return {e.id for e in self._running(source) if e.is_read and e.recording.summary.attempts}
+
+    async def _collect(self, source: Source, known: set[str]) -> None:
+        has_more = True
+        with contextlib.suppress(Failure):  # The worker has ended, which the next refresh sees.
+            while has_more:
+                report = await source.collect(known)
+                self._take(source, report)
+                has_more = report.has_more
+                known = {each.id for each in self._running(source)}
+                await asyncio.sleep(0)
+
+    def _take(self, source: Source, report: Report) -> None:
+        self.setups[source] = report.setup
+        self.skipped += report.skipped
+        self.note(report.notices)
+        if report.has_gap:
+            # Older ones would make the list look complete, and pass for a conversation's last turn.
+            kept = (e for e in self.entries.values() if e.source is not source or not e.is_settled)
+            self.entries = {entry.id: entry for entry in kept}
+        reported = set()
+        for each in (*report.ended, *report.running):
+            id = each.summary.id if isinstance(each, Recording) else each.id
+            reported.add(id)
+            if isinstance(each, Recording):
+                entry = self.entries.setdefault(id, Entry(each, source))
+                entry.recording, entry.is_read = each, False
+            elif id in self.entries:
+                self.entries[id].recording.summary = each
+        for entry in () if report.has_more else self._running(source):
+            if entry.id not in reported and not entry.recording.is_final:
+                del self.entries[
+                    entry.id
+                ]  # It ended, and made way for others, while no one looked.
+        self._trim()
+
+    def _lose(self, source: Source) -> None:
+        self._collecting.pop(source).cancel()
+        self.setups.pop(source, None)
+        for entry in self._running(source):
+            if not (recording := entry.recording).is_final:
+                recording.summary.outcome = recording.summary.outcome or "lost"
+                recording.is_final, entry.is_read = True, False
+
+    def _trim(self) -> None:
+        ended = [entry for entry in self.newest_first() if entry.recording.is_final]
+        size = sum(entry.size for entry in ended)
+        while len(ended) > 1 and (len(ended) > recorder.MOST_KEPT or size > recorder.MOST_BYTES):
+            size -= self.entries.pop(ended.pop().id).size
+
+    async def _read(self) -> None:
+        """Oldest first, as each is compared with those before it."""
+        entries = self.newest_first()
+        while entries:
+            entry = entries.pop()
+            if entry.is_read or entry.id not in self.entries:
+                continue
+            try:
+                entry.read([each for each in self.newest_first() if each.id < entry.id])
+            except Exception:
+                log.exception("The inspector could not read request %s", entry.id)
+            await asyncio.sleep(0)  # This may be the process that serves.
+        self._trim()

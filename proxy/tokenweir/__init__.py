@@ -7,10 +7,12 @@ __all__ = [
     "Assembler",
     "Backend",
     "CacheMiss",
+    "Charge",
     "Endpoint",
     "Event",
     "Exchange",
     "Fingerprint",
+    "KeyName",
     "Mebibytes",
     "Parting",
     "Prompt",
@@ -44,11 +46,13 @@ if TYPE_CHECKING:
     from tokenweir.apis.shapes import Assembler, carries_output
     from tokenweir.apis.texts import Text
     from tokenweir.apis.translate.messages import without_billing_line
+    from tokenweir.config.typed_yaml import KeyName
     from tokenweir.core.exchange import Backend, Exchange, Stats
     from tokenweir.core.reply import Reply
     from tokenweir.core.store import Store
     from tokenweir.core.token_bypass import TokenBypass
     from tokenweir.net.event import Event
+    from tokenweir.pipeline.charge import Charge
     from tokenweir.pipeline.translation_edits import TranslationEdits
     from tokenweir.plugin_host.hookspecs import hookimpl
     from tokenweir.telemetry.metric_comment import TokenMetrics
@@ -68,6 +72,8 @@ else:
         "tokenweir.apis.translate.messages": ["without_billing_line"],
         "tokenweir.pipeline.translation_edits": ["TranslationEdits"],
         "tokenweir.util.errors": ["Reject", "StreamCut"],
+        "tokenweir.config.typed_yaml": ["KeyName"],
+        "tokenweir.pipeline.charge": ["Charge"],
         "tokenweir.net.event": ["Event"],
         "tokenweir.core.exchange": ["Backend", "Exchange", "Stats"],
         "tokenweir.plugin_host.hookspecs": ["hookimpl"],

@@ -53,6 +53,17 @@ def load_plugins(entries: list[Node]) -> list[Plugin]:
     return plugins
 
 
+def plugins_named(root: Node, name: str) -> list[object]:
+    """A config's entries of one plugin. The rest is not read, so it needs none of its secrets."""
+
+    def listed(holder: Node, key: str) -> list[Node]:
+        return holder.members()[key][1].items() if key in holder.members() else []
+
+    entries = [each for at in (root, *listed(root, "routes")) for each in listed(at, "plugins")]
+    named = [entry for entry in entries if _split(entry)[0] == name]
+    return [plugin.instance for plugin in load_plugins(named)]
+
+
 def hooks_of(plugin: object) -> list[str]:
     """The names of the hooks that a class or module marks as its own."""
     marker = f"{hookspecs.PROJECT}_impl"

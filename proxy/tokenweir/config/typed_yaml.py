@@ -7,6 +7,7 @@ The wanted type decides what a scalar means, so `api_key: 0123` and `model: no` 
 import collections.abc
 import dataclasses
 import enum
+import fnmatch
 import inspect
 import os
 import re
@@ -15,7 +16,7 @@ import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
 import yaml
@@ -24,6 +25,8 @@ from tokenweir.util.errors import StartupError, suggest
 from tokenweir.util.units import UNITS, Mebibytes, Seconds, Tokens, quantity
 
 T = TypeVar("T")
+#: The name of one of the config's `keys`, or a pattern such as `team-*` that matches one.
+KeyName = Annotated[str, "key name"]
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -55,6 +58,8 @@ class Node:
     #: None for settings that come from the command line.
     file: Path | None
     keys: tuple[str, ...] = ()
+    #: The whole document, unless this is it.
+    root: "Node | None" = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def parse(cls, source: bytes, file: Path | None = None) -> Self:
@@ -93,7 +98,7 @@ class Node:
     def emptied(self) -> "Node":
         """A mapping with no keys, at this setting's place in the file."""
         node = yaml.MappingNode("tag:yaml.org,2002:map", [], self.node.start_mark)
-        return Node(node, self.file, self.keys)
+        return Node(node, self.file, self.keys, self.root)
 
     def error(self, problem: str, kind: type[StartupError] = StartupError) -> StartupError:
         if self.file is None:
@@ -154,12 +159,14 @@ class Node:
                 raise self.error(
                     f"{name} is missing; give it {type_in_words(parameter.annotation)}"
                 )
+            if name not in arguments and isinstance(parameter.default, Path):
+                arguments[name] = self.folder / parameter.default.expanduser()
         try:
             return factory(**arguments)
         except ValueError as error:
             # A message that starts with a key is about that key, and gets its line.
             name, _, problem = str(error).partition(": ")
-            if name in arguments:
+            if name in self.members():
                 raise self.members()[name][0].error(problem) from error
             raise self.error(str(error)) from error
 
@@ -203,6 +210,8 @@ class Node:
             return choices[text] if text in choices else spellings[letters_of(text)]
         if kind is str:
             return text
+        if kind == KeyName:
+            return self._key_name(text)
         if kind is Path:
             return self.folder / Path(text).expanduser()
         if kind is re.Pattern:
@@ -221,6 +230,15 @@ class Node:
         if number is not None and (kind is float or number % 1 == 0):
             return self._in_range(kind(number), wanted)
         raise self._expected(type_in_words(wanted))
+
+    def _key_name(self, text: str) -> str:
+        """A config without `keys` may have a plugin that names its clients, so any name will do."""
+        top = (self.root or self).members()
+        if "keys" in top and top["keys"][1].is_mapping:
+            names = list(top["keys"][1].members())
+            if text not in names and not fnmatch.filter(names, text):
+                raise self.error(f"`keys` has no such key; {suggest(text, names)}")
+        return text
 
     def _in_range(self, number: float, wanted: Any) -> float:
         if (meta := range_of(wanted)) is None:
@@ -282,7 +300,7 @@ class Node:
     def _child(self, node: yaml.Node, key: str) -> "Node":
         if len(self.keys) > _MAX_DEPTH:
             raise StartupError(f"{self.file}: nested too deeply; does an alias contain itself?")
-        return Node(node, self.file, (*self.keys, key))
+        return Node(node, self.file, (*self.keys, key), self.root or self)
 
     def _expected(self, wanted: str, hint: str = "") -> StartupError:
         if isinstance(self.node, yaml.ScalarNode):
@@ -330,7 +348,13 @@ def type_in_words(wanted: Any) -> str:
         return "a list"
     if kind in MAPPINGS or (dataclasses.is_dataclass(kind) and kind is not Node):
         return "keys with values"
-    return {**_WORDS, str: "text", Path: "a path", re.Pattern: "a pattern"}.get(kind, "a value")
+    return {
+        **_WORDS,
+        str: "text",
+        KeyName: "a key's name",
+        Path: "a path",
+        re.Pattern: "a pattern",
+    }.get(kind, "a value")
 
 
 def _takes_mapping(wanted: Any) -> bool:

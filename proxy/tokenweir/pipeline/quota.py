@@ -3,10 +3,11 @@
 import asyncio
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from tokenweir.apis.endpoints import Target
-from tokenweir.apis.prompts import choices_in, estimate_prompt
+from tokenweir.apis.prompts import choices_in
 from tokenweir.apis.stored import is_background, is_running, response_in
 from tokenweir.apis.usage import Counts
 from tokenweir.config.keys import Quota
@@ -14,6 +15,7 @@ from tokenweir.config.model import Config
 from tokenweir.core.exchange import Exchange
 from tokenweir.hub.hub import Hub
 from tokenweir.hub.lease import Lease, SharedLease
+from tokenweir.pipeline.charge import Charge, most_output, prompt_tokens, seen_so_far
 from tokenweir.pipeline.services import Services
 from tokenweir.pipeline.unseen_output import Generation, UnseenOutput
 from tokenweir.telemetry.metrics import Metrics
@@ -76,7 +78,7 @@ class Account:
         exchange = self._exchange
         # So that a client that hangs up is charged by the server's own count.
         exchange.running_usage = True
-        await hub.reserve(self._lease.value, _estimate_prompt(exchange), _most_output(exchange))
+        await hub.reserve(self._lease.value, prompt_tokens(exchange), most_output(exchange))
 
     def see(self, json: Any, unseen: UnseenOutput) -> None:
         """A reply or an event of the Responses API."""
@@ -88,51 +90,46 @@ class Account:
         self, services: Services, model: str, sent_at: float | None, error_code: str | None
     ) -> None:
         """Charge for the tokens. `sent_at` is None if no backend had to work."""
-        exchange, stats, unseen = self._exchange, self._exchange.stats, services.unseen_output
+        exchange, unseen = self._exchange, services.unseen_output
         if self._second_lease:
             self._second_lease.release()
         # It may be called long after, so it must not hold on to the request.
-        charge = functools.partial(_charge, services.metrics, self.name, model, self._lease)
+        settle = functools.partial(_settle, services.metrics, self.name, model, self._lease)
         if sent_at is None or (backend := exchange.backend) is None:
-            return charge(0, Counts())
-        prompt, output = stats.input_tokens, stats.output_tokens
+            exchange.state[Charge] = charge = Charge()
+            return settle(charge)
         is_given_up = exchange.outcome == "cancelled" or error_code == "backend_reply_too_large"
-        is_served = exchange.outcome == "ok" or is_given_up or stats.has_output or self._running_id
-        if prompt is None and is_served and exchange._target.api.is_inference:
-            prompt = _estimate_prompt(exchange)
+        charge = seen_so_far(exchange, is_served=is_given_up or bool(self._running_id))
+        exchange.state[Charge] = charge
         if exchange.generates:
-            choices, most = choices_in(exchange.body), _most_output(exchange)
+            choices, most = choices_in(exchange.body), most_output(exchange)
             generation = Generation(self.name, backend.name, backend.url, sent_at, choices, most)
             if self._running_id:
-                later = functools.partial(charge, prompt or 0)
+                charge.final = asyncio.get_running_loop().create_future()
+                later = functools.partial(_settle_later, settle, charge, charge.final)
                 timeout = self._config.timeouts.first_byte
                 return unseen.follow(self._running_id, generation, exchange.headers, timeout, later)
             if exchange.outcome == "ok":
-                unseen.note_pace(generation, output)
-            elif is_given_up and not output:
+                unseen.note_pace(generation, charge.output_tokens)
+            elif is_given_up and not charge.output_tokens:
                 # A background response runs on, and without its id we cannot ask about it.
                 output = (is_background(exchange.body) and most) or unseen.estimate(generation)
-        return charge(prompt or 0, Counts(output=output))
+                charge.output_tokens, charge.estimated = output, True
+        return settle(charge)
 
 
-def _charge(
-    metrics: Metrics,
-    key: str,
-    model: str,
-    lease: Lease | SharedLease | None,
-    prompt: int,
-    counts: Counts,
+def _settle(
+    metrics: Metrics, key: str, model: str, lease: Lease | SharedLease | None, charge: Charge
 ) -> None:
-    used = counts.input or prompt, counts.output or 0
-    metrics.record_charge(key, model, *used)
+    metrics.record_charge(key, model, charge.input_tokens, charge.output_tokens)
     if lease is not None:
-        lease.release(*used)
+        lease.release(charge.input_tokens, charge.output_tokens)
 
 
-def _most_output(exchange: Exchange) -> int | None:
-    limit = exchange.max_output_tokens if exchange.generates else 0
-    return None if limit is None else limit * choices_in(exchange.body)
-
-
-def _estimate_prompt(exchange: Exchange) -> int:
-    return estimate_prompt(exchange.body, exchange._target.api.prompt_roles)
+def _settle_later(
+    settle: Callable[[Charge], None], known: Charge, final: asyncio.Future[Charge], counts: Counts
+) -> None:
+    prompt = counts.input or known.input_tokens
+    settle(whole := Charge(prompt, counts.cached or 0, counts.output or 0, not counts.input))
+    if not final.done():  # A plugin may have cancelled it.
+        final.set_result(whole)

@@ -106,6 +106,8 @@ async def dry_run(
 
     def observe(_: Config, sent: web.BaseRequest, exchange: Exchange) -> TracingObserver:
         kind = TracingObserver if send else _DryObserver
+        if not send:
+            exchange.state["dry_run"] = True
         if exchange.parent is None:
             observer = kind(sent, exchange, display.masker, lambda _: None)
             on_begin(observer.tracer.recording)

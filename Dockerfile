@@ -6,7 +6,7 @@ FROM ${PYTHON_IMAGE} AS proxy-build
 RUN python -m venv /opt/tokenweir
 WORKDIR /src
 COPY . .
-RUN /opt/tokenweir/bin/pip install --no-cache-dir '.[otel,redis]'
+RUN /opt/tokenweir/bin/pip install --no-cache-dir '.[otel,postgres,redis]'
 
 
 FROM ${PYTHON_IMAGE} AS cpu-build
@@ -20,7 +20,7 @@ COPY scripts scripts
 ARG CMAKE_ARGS="-DGGML_NATIVE=OFF"
 RUN /opt/tokenweir/bin/python scripts/install_llama.py
 COPY . .
-RUN /opt/tokenweir/bin/pip install --no-cache-dir '.[embedded,otel,redis]'
+RUN /opt/tokenweir/bin/pip install --no-cache-dir '.[embedded,otel,postgres,redis]'
 
 
 FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS cuda-build
@@ -33,7 +33,7 @@ COPY scripts scripts
 ARG CMAKE_ARGS="-DGGML_NATIVE=OFF"
 RUN CMAKE_ARGS="-DGGML_CUDA=ON ${CMAKE_ARGS}" /opt/tokenweir/bin/python scripts/install_llama.py
 COPY . .
-RUN /opt/tokenweir/bin/pip install --no-cache-dir '.[embedded,otel,redis]'
+RUN /opt/tokenweir/bin/pip install --no-cache-dir '.[embedded,otel,postgres,redis]'
 
 
 FROM nvidia/cuda:${CUDA_VERSION}-runtime-ubuntu24.04 AS cuda

@@ -14,7 +14,7 @@ test: .venv/dev.installed
 
 # Real servers and clients, installed into .tools. Needs npm, micromamba, a browser, and for
 # the agents `unshare` and `ip`.
-INTEROP := llama redis dynamo clients aiperf node agents agent-sdks
+INTEROP := llama redis postgres dynamo clients aiperf node agents agent-sdks
 test-interop: .venv/dev.installed $(INTEROP:%=.tools/%.installed) browser
 	$(BIN)/python -m pytest -m 'not granite' tests/interop $(ARGS)
 
@@ -26,8 +26,9 @@ test-granite: .venv/dev.installed .tools/agents.installed .tools/agent-sdks.inst
 LOWEST_TESTS := $(addprefix tests/,$(addsuffix .py,plugins/test_cache plugins/test_otel \
 	plugins/test_validate config/test_config engine/test_engine_guided engine/test_model_sources \
 	pipeline/test_forwarding pipeline/test_keys backends/test_network \
-	backends/test_httptools_connection supervisor/test_operations interop/test_redis))
-test-lowest: .tools/lowest.installed .tools/redis.installed
+	backends/test_httptools_connection supervisor/test_operations interop/test_redis \
+	interop/test_postgres))
+test-lowest: .tools/lowest.installed .tools/redis.installed .tools/postgres.installed
 	.tools/lowest/bin/python -m pytest -m 'not model' $(LOWEST_TESTS) $(ARGS)
 
 lint: .venv/dev.installed
@@ -42,6 +43,7 @@ bench: .venv/dev.installed $(PEERS:%=.tools/%.installed)
 	$(BIN)/python bench/features.py
 	$(BIN)/python bench/translation.py
 	$(BIN)/python bench/large_requests.py
+	$(BIN)/python bench/usage_report.py
 	$(BIN)/python bench/scheduler.py
 	$(BIN)/python bench/engine.py
 	$(BIN)/python bench/engine_eviction.py
@@ -65,7 +67,7 @@ llama: .venv/created
 
 .venv/dev.installed: .venv/embedded.installed
 	@echo "Installing the test and lint tools into .venv"
-	@$(PIP) install --quiet --editable '.[embedded,otel,redis,dev]'
+	@$(PIP) install --quiet --editable '.[embedded,otel,postgres,redis,dev]'
 	@touch $@
 
 # Made anew, since an installer keeps a newer release that is already there.
@@ -74,7 +76,7 @@ llama: .venv/created
 	$(call environment,lowest,uv)
 	.tools/lowest/bin/python scripts/install_llama.py
 	.tools/lowest/bin/uv pip install --quiet --python .tools/lowest --resolution lowest-direct \
-		--editable . --requirements pyproject.toml $(addprefix --extra ,embedded otel redis test)
+		--editable . --requirements pyproject.toml $(addprefix --extra ,embedded otel postgres redis test)
 	@touch $@
 
 .tools/llama.installed:
@@ -93,6 +95,11 @@ browser:
 .tools/redis.installed:
 	@mkdir -p .tools
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/redis" --channel conda-forge redis-server
+	@touch $@
+
+.tools/postgres.installed:
+	@mkdir -p .tools
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/postgres" --channel conda-forge postgresql
 	@touch $@
 
 # From the engine's own llama.cpp source, for the same device, so that both run the same kernels.

@@ -21,6 +21,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "
 QUOTA = {"requests_per_minute": 10**7, "tokens_per_minute": 10**10, "max_concurrent": 1000}
 KEYS = {"keys": {"bench": {"key": "sk-bench", **QUOTA}}}
 REDACT = {"redact": {"patterns": [r"sk-\w{20,}", r"\b\d{3}-\d{2}-\d{4}\b", r"\w+@example\.com"]}}
+USAGE = {"usage": {"budgets": {"bench": {"tokens": 10**12, "per": "month"}}}}
 SET_PARAMS = {"set_params": {"defaults": {"temperature": 0.2}}}
 
 
@@ -74,6 +75,10 @@ def settings(contest):
     yield "cache, all hits", {"plugins": ["defaults", {"cache": {"when": "always"}}]}, None
     yield "the inspector", {"flags": ["--inspect"]}, None
     yield "two replicas, by prefix", {"backend": two_replicas(contest)}, None
+    yield "prefix_watch", {"plugins": ["defaults", "prefix_watch"]}, None
+    yield "usage", {"plugins": ["defaults", "usage"]}, None
+    budgeted = {"keys": {"bench": "sk-bench"}, "plugins": ["defaults", USAGE]}
+    yield "usage, with a key and its budget", budgeted, None
     yield "a key with all limits", KEYS, None
     yield "the same, two workers", KEYS | {"workers": 2}, None
     if (program := TOOLS / "redis" / "bin" / "redis-server").exists():

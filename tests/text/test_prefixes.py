@@ -153,6 +153,7 @@ HALF = Parting("system", "edited", 0.5)
         (None, Served("b", 1100, 0), ("moved", 1000, False)),
         (None, Served("b", 1100, None), ("moved", 1000, True)),
         (HALF, Served("a", 1100, 400), ("changed", 600, False)),
+        (HALF, Served("a", 1100, 992), None),
         (HALF, Served("a", 1100, None), ("changed", 500, True)),
     ],
 )

@@ -14,6 +14,8 @@ from tokenweir.text.prefixes.parts import Part, digest, parts_of
 _EXACT_IN_SYSTEM, _EXACT_IN_TURN, _STEPS_IN_SYSTEM, _STEPS_IN_TURN = 1024, 64, 512, 16
 #: The hashes taken for one request, give or take those of one text. It bounds the time.
 _MOST_HASHES = 2048
+#: A longer text is most likely an image.
+_LONGEST = 500_000
 #: A shorter reply, such as "OK", is found in many conversations.
 _TELLING_REPLY = 24
 _TURNS = ("said", "reply")
@@ -166,7 +168,7 @@ class Prompt:
                 made = PartPrint(part.kind, part.digest, [])
                 for (path, text), each in zip(part.texts, part.digests, strict=True):
                     made.texts.append(kept := TextPrint(each, len(text)))
-                    if left > 0 and not path.endswith(("role", "id")):
+                    if left > 0 and len(text) < _LONGEST and not path.endswith(("role", "id")):
                         here = parting if parting and parting.path == part.path + path else None
                         kept.take_hashes(text, secret, *_detail(part, here))
                         left -= len(kept.hashes) // 2

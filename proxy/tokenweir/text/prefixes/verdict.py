@@ -52,6 +52,11 @@ class CacheMiss:
         elif reusable and parting and not has_moved:
             kept = round((last.input_tokens or reusable) * (1 - parting.share))
             tokens = max(0, reusable - kept)
+        if parting and cached is not None and tokens is not None:
+            # The counts show that the server ignores this change, or had both prompts cached.
+            expected = parting.share * (last.input_tokens or 0)
+            if expected > 4 * _NORMAL_TOKENS and tokens < expected / 10:
+                return None
         if parting:
             return cls("changed", parting, tokens, cached is None)
         if cached is None or not last.input_tokens:

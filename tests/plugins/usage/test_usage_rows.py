@@ -1,0 +1,215 @@
+"""What is recorded of each kind of request, and what happens when it cannot be."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import sqlite3
+import stat
+import subprocess
+
+import pytest
+from aiohttp import web
+
+from harness import CHAT, CUT, REQUEST, ROLE, completion, eventually, text
+from servers import TOKENWEIR
+from tokenweir.pipeline import unseen_output
+from tokenweir.util.errors import StartupError
+from tokenweir_plugins.usage import ledger
+from tokenweir_plugins.usage.connections import Sqlite
+from usage_kit import KEYS, database_at, rows_in
+
+PRICES = {"m*": {"input": 2, "cached": 1, "output": 10}}
+
+
+async def test_a_row_has_counts_and_cost_and_no_text(metered, upstream, db):
+    details = {"prompt_tokens_details": {"cached_tokens": 40}}
+    upstream.replies(completion(usage={"prompt_tokens": 100, "completion_tokens": 7, **details}))
+    routes = [{"model": "m", "backend": "up", "upstream_model": "theirs"}]
+    client = await metered(prices=PRICES, config={"routes": routes})
+    reply = await client.chat(messages=[{"role": "user", "content": "a private matter"}])
+    (row,) = await rows_in(db, 1)
+    assert row[1:9] == (reply.headers["X-Request-Id"], "team-a", "m", "up", "chat", None, "ok", 200)
+    assert row[-5:] == (0, 100, 40, 7, (60 * 2 + 40 + 70) / 1e6)
+    for file in db.parent.glob("usage.db*"):
+        assert b"private" not in file.read_bytes()
+        assert stat.S_IMODE(file.stat().st_mode) == 0o600
+
+
+async def test_a_cut_stream_and_a_hang_up_are_charged(metered, upstream, db):
+    client = await metered()
+    upstream.streams(ROLE, text("a"), text("b"), 0.05, CUT)
+    await client.stream()
+    upstream.streams(ROLE, text("a"), asyncio.Event())
+    async with client.open_stream() as response:
+        await response.content.readuntil(b'"a"')
+    rows = await rows_in(db, 2)
+    assert [(r.outcome, r.output_tokens, r.estimated) for r in rows] == [
+        ("failed", 2, 1),
+        ("cancelled", 1, 1),
+    ]
+    assert all(row.input_tokens > 0 for row in rows)
+
+
+async def test_a_hang_up_before_a_whole_reply_is_charged(metered, upstream, db):
+    upstream.handler = lambda _: asyncio.Event().wait()
+    asking = asyncio.create_task((await metered()).chat())
+    await eventually(lambda: upstream.requests)
+    await asyncio.sleep(0.1)
+    asking.cancel()
+    (row,) = await rows_in(db, 1)
+    assert row.status == 499 and row.input_tokens > 0 and row.output_tokens > 0
+
+
+async def test_a_background_response_is_charged_once_it_ends(metered, upstream, db, monkeypatch):
+    monkeypatch.setattr(unseen_output, "_FIRST_POLL", 0.05)
+    response = {"id": "resp_1", "object": "response", "output": []}
+    done = {"status": "completed", "usage": {"input_tokens": 9, "output_tokens": 500}}
+
+    async def handler(request):
+        more = {"status": "queued"} if request.method == "POST" else done
+        return web.json_response(response | more)
+
+    upstream.handler = handler
+    client = await metered()
+    await client.post("/v1/responses", {"model": "m", "input": "hi", "background": True})
+    await rows_in(db, 1)
+    assert (await client.get("/v1/responses/resp_1")).status == 200
+    await asyncio.sleep(0.1)
+    assert [row[-4:-1] for row in await rows_in(db, 1)] == [(9, 0, 500)]
+
+
+async def test_cache_hits_and_refusals_are_free_and_strangers_leave_no_row(metered, db):
+    client = await metered("validate", {"cache": {"when": "always"}}, prices=PRICES)
+    assert (await client.post(CHAT, REQUEST, headers={"api-key": "wrong"})).status == 401
+    await client.get("/v1/models")
+    await client.get("/usage")
+    for fields in ({}, {}, {"temperature": 9}):
+        await client.chat(**fields)
+        await asyncio.sleep(0.01)
+    found = [(row.outcome, row.output_tokens, row.cost > 0) for row in await rows_in(db, 3)]
+    assert found == [("ok", 2, True), ("answered", 0, False), ("rejected", 0, False)]
+
+
+async def test_further_requests_are_charged_once(metered, plugin, db):
+    asking = plugin("""
+        @hookimpl
+        async def on_request(exchange):
+            await exchange.ask({**exchange.body, "model": "guard"})
+            return await exchange.ask(exchange.body)
+    """)
+    reply = await (await metered(str(asking))).chat()
+    found = {(r.key_name, r.model, r.parent_id, r.output_tokens) for r in await rows_in(db, 3)}
+    parent = reply.headers["X-Request-Id"]
+    expected = {("guard", parent, 2), ("m", parent, 2), ("m", None, 0)}
+    assert found == {("team-a", *each) for each in expected}
+
+
+async def test_routes_share_a_database_and_a_request_has_one_row(metered, db):
+    own = [{"usage": {"database": "./usage.db", "prices": {"*": {"input": 1e6}}}}]
+    routes = [{"model": "dear", "backend": "up", "plugins": own}, {"model": "m", "backend": "up"}]
+    client = await metered(config={"routes": routes})
+    for model in ("dear", "m"):
+        await client.chat(model=model)
+    await asyncio.sleep(0.1)
+    assert {(row.model, row.cost) for row in await rows_in(db, 2)} == {("dear", 3), ("m", None)}
+    assert (await client.get("/usage")).json["total"]["requests"] == 2
+
+
+async def test_an_odd_name_spoils_no_batch(metered, db):
+    client = await metered()
+    for model in ("a\0b", "\ud800", "x" * 5000, 7):
+        await client.post(CHAT, json.dumps(REQUEST | {"model": model}).encode())
+    assert {row.model for row in await rows_in(db, 4)} == {"a?b", "?", "x" * 200, ""}
+
+
+async def test_a_locked_database_delays_no_request_and_gets_each_row_once(metered, db):
+    client = await metered()
+    with contextlib.closing(sqlite3.connect(db, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert [(await client.chat()).status for _ in range(5)] == [200] * 5
+        await eventually(lambda: list(db.parent.glob("usage-unsent-*.db")))
+    await rows_in(db, 5)
+    await asyncio.sleep(0.2)
+    assert (await client.get("/usage")).json["total"]["requests"] == 5
+
+
+async def test_a_full_disk_is_logged_once_and_memory_is_bounded(metered, db, monkeypatch, caplog):
+    def full(*_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    caplog.set_level("INFO")
+    monkeypatch.setattr(ledger, "MOST_IN_MEMORY", 3)
+    client = await metered()
+    with monkeypatch.context() as patch:
+        patch.setattr(Sqlite, "insert", full)
+        assert [(await client.chat()).status for _ in range(5)] == [200] * 5
+        await asyncio.sleep(0.3)
+    await eventually(lambda: "is back" in caplog.text)
+    assert len(await rows_in(db, 3)) == 3
+    assert caplog.text.count(f"cannot use {db}: database or disk is full") == 1
+    assert caplog.text.count("rows are being lost") == 1
+
+
+async def test_a_deleted_file_is_made_anew(metered, db):
+    client = await metered()
+    for file in db.parent.glob("usage.db*"):
+        file.unlink()
+    await client.chat()
+    await eventually(db.exists)
+    assert len(await rows_in(db, 1)) == 1
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(("ending", "pause"), [(signal.SIGTERM, 0), (signal.SIGKILL, 1)])
+async def test_a_stop_loses_nothing_and_a_kill_at_most_a_second(serve, db, workers, ending, pause):
+    run = await serve(plugins=["usage"], workers=workers)
+    await run.fresh(4)
+    await run.reload()
+    await run.fresh(4)
+    await asyncio.sleep(pause)
+    run.server.process.send_signal(ending)
+    await asyncio.to_thread(run.server.process.wait)
+    assert len(await rows_in(db, 0)) == 8
+    assert "ERROR" not in run.server.output
+
+
+async def test_explain_records_nothing(tmp_path, db, upstream):
+    config = {"backends": {"up": {"url": upstream.url}}, "plugins": ["usage"]}
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    (tmp_path / "r.json").write_text(json.dumps(REQUEST))
+    command = [*TOKENWEIR, "explain", tmp_path / "c.yaml", tmp_path / "r.json"]
+    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+    assert await rows_in(db, 0) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"budgets": {"taem-a": {"tokens": 1, "per": "day"}}}, "did you mean team-a"),
+        ({"budgets": {"group-*": {"tokens": 1, "per": "day"}}}, "no such key"),
+        ({"budgets": {"team-a": {"per": "day"}}}, "give `tokens`, `cost` or both"),
+        ({"budgets": {"team-a": {"cost": 1, "per": "day"}}}, "needs `prices`"),
+        ({"prices": {"m": {"input": -1}}}, "at least 0"),
+        ({"timezone": "Mars/Olympus"}, "not a zone"),
+        ({"database": "missing/usage.db"}, "a folder that exists"),
+        ({"database": "config.yaml"}, "not a database"),
+        ({"database": "mysql://u:hunter2@127.0.0.1/d"}, "start with postgresql://"),
+        ({"database": "postgresql://u:a@hunter2@127.0.0.1/d"}, "percent-encoded"),
+        ({"database": "postgresql://u:hunter2/a@127.0.0.1/d"}, "percent-encoded"),
+        ({"database": "postgresql://u:hunter2%zz@127.0.0.1/d"}, "percent-encoded"),
+    ],
+)
+async def test_mistakes_stop_the_start(proxy, options, words):
+    with pytest.raises(StartupError, match=words) as refusal:
+        await proxy([{"usage": options}], keys=KEYS)
+    assert "hunter2" not in str(refusal.value)
+
+
+async def test_a_newer_format_is_refused(metered, db):
+    with database_at(db) as database:
+        database.connect()
+    with contextlib.closing(sqlite3.connect(db, isolation_level=None)) as other:
+        other.execute("UPDATE usage_format SET version = 2")
+    with pytest.raises(StartupError, match="format 2, from a newer tokenweir"):
+        await metered()

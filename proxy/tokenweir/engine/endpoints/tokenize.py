@@ -14,6 +14,9 @@ from tokenweir.engine.llama.vocabulary import Vocabulary
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
 
+# A text that cannot be longer than this is not measured before it is joined.
+_FEW_BYTES = 4 * 2**20
+
 
 class _TokenizeRequest(msgspec.Struct):
     # llama-server's.
@@ -31,6 +34,18 @@ class _DetokenizeRequest(msgspec.Struct):
     tokens: list[int] | None = None
 
 
+class _Spellings(dict[int, bytes]):
+    """Checks each token id once, which is quicker than checking every token of every request."""
+
+    def __init__(self, vocabulary: Vocabulary, prompts: PromptReader) -> None:
+        self._vocabulary = vocabulary
+        self._prompts = prompts
+
+    def __missing__(self, token: int) -> bytes:
+        spelling = self[token] = self._vocabulary.spelling(self._prompts.token_id(token, "tokens"))
+        return spelling
+
+
 class Tokenizer:
     def __init__(
         self,
@@ -41,6 +56,7 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._prompts = prompts
         self._chat_prompt = chat_prompt
+        self._spellings = _Spellings(vocabulary, prompts)
         self._with_piece = functools.cache(self._describe)
         self._stored_text = functools.cache(vocabulary.stored_text)
 
@@ -93,10 +109,9 @@ class Tokenizer:
         tokens = read_fields(body, _DetokenizeRequest).tokens
         if tokens is None:
             raise Reject("tokens is required", param="tokens")
-        for extreme in (min(tokens), max(tokens)) if tokens else ():
-            self._prompts.token_id(extreme, "tokens")
-        pieces = list(map(self._vocabulary.spelling, tokens))
-        self._prompts.check_bytes(sum(map(len, pieces)), "tokens")
+        pieces = list(map(self._spellings.__getitem__, tokens))
+        if len(tokens) * self._vocabulary.longest_token > _FEW_BYTES:
+            self._prompts.check_bytes(sum(map(len, pieces)), "tokens")
         text = b"".join(pieces).decode(errors="replace")
         # llama-server keeps the space that some tokenizers put before a text, and vLLM does not.
         prompt = text.removeprefix(" ") if self._vocabulary.adds_space else text

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import yaml
 
 from harness import CHAT, REQUEST, Upstream, children_of, eventually, is_running
 from running_command import alone_and_with_workers
-from servers import free_port
+from servers import TOKENWEIR, free_port
 from tokenweir.config.describe import describe_config
 from tokenweir.config.load import load_config
 from tokenweir.process import child, keeper
@@ -291,6 +292,15 @@ async def test_a_server_that_is_still_starting_dies_with_the_proxy_and_its_keepe
         os.kill(pid, signal.SIGKILL)
     await asyncio.gather(asking, return_exceptions=True)
     await eventually(lambda: gone(pids()))
+
+
+@pytest.mark.parametrize("flags", [[], ["--send"]])
+def test_explain_starts_a_server_only_to_send(tmp_path, pids, flags):
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"backends": {"a": toy("a")}}))
+    command = [*TOKENWEIR, "explain", tmp_path / "config.yaml", "-", *flags]
+    ran = subprocess.run(command, input=b'{"input": "hi"}', capture_output=True, check=True)
+    assert (b"would get" in ran.stdout, len(pids())) == (not flags, len(flags))
+    assert gone(pids())
 
 
 def load(tmp_path, text):

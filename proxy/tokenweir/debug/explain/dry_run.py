@@ -9,6 +9,7 @@ from typing import NoReturn
 from aiohttp import web
 
 from tokenweir.apis.endpoints import Target
+from tokenweir.backends.command_server import CommandServer
 from tokenweir.backends.replica import Replica
 from tokenweir.config.keys import Keys
 from tokenweir.config.model import Config, UpstreamOptions
@@ -118,6 +119,9 @@ async def dry_run(
         return observer
 
     app = App(config)
+    for replica in app.router.replicas:
+        if isinstance(replica, CommandServer):
+            replica.may_start = send
     try:
         app.services.new_observer = observe
         injection = Injection(app, request.method, request.path, request.headers)

@@ -12,13 +12,13 @@ from llama_cpp import mtmd_cpp
 from odd_models import words
 from scheduler_bench import Bench
 from tokenweir.config.engine import EngineOptions
-from tokenweir.engine.images.parts import Marked
+from tokenweir.engine.images.marks import Marks
 from tokenweir.engine.images.vision import Vision
 from tokenweir.engine.llama.context import Context, Layout
 from tokenweir.engine.llama.model import Model
 from tokenweir.engine.scheduling import host_cache, image_encoder
 from tokenweir.engine.scheduling.sampling import Sampling
-from vision_models import KINDS, asking, noise, write_vision_model
+from vision_models import KINDS, noise, part_of, write_vision_model
 
 A, B, LENGTH = noise(1), noise(2), 8
 
@@ -32,13 +32,10 @@ class Seeing(NamedTuple):
         return Bench(self.model, self.can_cut, projector=self.vision.projector, **layout)
 
     def submit(self, bench, parts, length=LENGTH, **more):
-        marked = Marked([asking(*parts)])
-        text = "".join(part["text"] for part in marked.messages[0]["content"])
-        tokens, spans = self.vision.tokenize(marked, text, None, self._tokenize)
+        marks = Marks()
+        text = "".join(p if isinstance(p, str) else marks.add(part_of(p), "") for p in parts)
+        tokens, spans = self.vision.tokenize(marks, text, None)
         return bench.submit(tokens, length, images=spans, **more)
-
-    def _tokenize(self, text, _is_first):
-        return self.model.vocabulary.tokenize(text)
 
     def ask(self, bench, parts, **more):
         """Checks the reply."""

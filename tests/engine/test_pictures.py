@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 from tokenweir.config.engine import EngineOptions
-from tokenweir.engine.images.parts import Given, Marked
+from tokenweir.engine.chat.messages import read_messages
+from tokenweir.engine.images.marks import Given, Marks
 from tokenweir.engine.images.pictures import PictureReader
 from tokenweir.util.errors import Reject
 from vision_models import file_of, noise, part_of
@@ -17,7 +18,7 @@ from vision_models import file_of, noise, part_of
 
 def read(given, **limits):
     url = given if isinstance(given, str) else part_of(given)["image_url"]["url"]
-    return PictureReader(EngineOptions("", **limits)).read(Given(url, "here"), None)
+    return PictureReader(EngineOptions("", **limits)).read(Given(url, "here", 0), None)
 
 
 def shown(given):
@@ -78,7 +79,7 @@ def with_many_scans():
 @pytest.mark.parametrize(
     ("given", "limits", "code", "said"),
     [
-        ("http://127.0.0.1/a.png", {}, "invalid_image_url", "fetches none"),
+        ("http://127.0.0.1/a.png", {}, "invalid_image_url", "none is fetched"),
         ("file:///a.png", {}, "invalid_image_url", "must be a data URL"),
         ("data:image/png;base64,a!b\ud800", {}, "invalid_image_url", "not valid base64"),
         ("data:image/png;base64,", {}, "invalid_image", "not a PNG, JPEG"),
@@ -126,9 +127,12 @@ def test_images_are_taken_in_each_apis_shape_and_keep_their_place():
         "c",
         {"type": "image", "source": {"type": "base64", "data": "2"}},
     ]
-    marked = Marked([{"role": "user", "content": content}])
-    assert [each.url for each in marked.images] == ["data:0", "data:1", "data:;base64,2"]
-    text = "\n".join(part["text"] for part in marked.messages[0]["content"])
-    assert marked.split(text) == (["a\nb", "", "c", ""], [0, 1, 2])
-    with pytest.raises(Reject, match=r"leaves out the image messages\[0\].content\[5\]"):
-        marked.split(text[:-5])
+    gemini = {"role": "user", "parts": [{"inlineData": {"mimeType": "a", "data": "3"}}]}
+    result = {"type": "tool_result", "content": [{"type": "image", "source": {"url": "data:4"}}]}
+    given = [{"role": "user", "content": content}, gemini, {"role": "user", "content": [result]}]
+    messages = read_messages(given, None, False, marks := Marks())
+    assert [each.url[-1] for each in marks.images] == list("01234")
+    text = "|".join(message["content"] for message in messages)
+    assert marks.split(text) == (["a\nb", "", "c", "|", "|", ""], [0, 1, 2, 3, 4])
+    with pytest.raises(Reject, match=r"Image 5, in messages\[2\].content, is left out"):
+        marks.split(text[:-5])

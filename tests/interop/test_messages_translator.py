@@ -46,7 +46,7 @@ def without_nulls(value):
 def ask(server, **fields):
     """The translated reply: a message, an error, or the frames of a stream."""
     translator = MessagesTranslator(ASKING | fields, "1")
-    data = json.dumps(translator.request(ChatServer("llamacpp", takes_images=False))).encode()
+    data = json.dumps(translator.request(ChatServer("llamacpp"))).encode()
     try:
         with urllib.request.urlopen(f"{server.url}/v1/chat/completions", data, 60) as response:
             reply = response.read()

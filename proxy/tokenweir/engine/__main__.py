@@ -42,6 +42,8 @@ def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]
 
     loop = eventloop.new()
     model = Model(path, options)
+    if options.adapters and (model.ranks or model.embeds):
+        raise StartupError("adapters: the engine applies them only to a model that generates text")
     service = (Reranker if model.ranks else Embedder if model.embeds else Generator)(model, loop)
     threading.Thread(target=loop.run_forever, name="http", daemon=True).start()
     asyncio.run_coroutine_threadsafe(Api(service).listen(socket_path), loop).result()

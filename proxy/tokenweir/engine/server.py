@@ -23,6 +23,8 @@ _SLOW_TO_PREPARE = frozenset(
 _PREPARE_SECONDS = 60
 # Roughly what a waiting request takes: its connection and jobs, and its body as objects and tokens.
 _BYTES_A_REQUEST, _BYTES_A_BODY_BYTE = 2**16, 16
+# An image in base64 takes less, since it stays one string and then becomes bytes.
+_BYTES_AN_IMAGE_BYTE, _BASE64, _MOST_IMAGES_COUNTED = 3, b";base64,", 1000
 
 
 class Api:
@@ -30,6 +32,9 @@ class Api:
         self._service: Any = service
         threading.stack_size(STACK_SIZE)
         self._clients = Clients()
+        # Even a short request can hold an image that takes long to decode.
+        takes_images = isinstance(service, Generator) and service.takes_images
+        self._long_body = 0 if takes_images else _LONG_BODY
 
     async def listen(self, socket_path: str) -> asyncio.Server:
         # The proxy has applied its own limits already.
@@ -52,10 +57,13 @@ class Api:
         if http.path == "/figures":
             is_generator = isinstance(self._service, Generator)
             return json_response(self._service.figures() if is_generator else {})
-        size = _BYTES_A_REQUEST + _BYTES_A_BODY_BYTE * (http.content_length or 0)
+        name, admit = http.headers.get(CLIENT_HEADER, ""), self._clients.admit
         try:
-            with self._clients.admit(http.headers.get(CLIENT_HEADER, ""), size) as client:
-                order = await self._prepare(await http.content.read(), http.path, client)
+            with admit(name, _BYTES_A_REQUEST + _BYTES_AN_IMAGE_BYTE * (http.content_length or 0)):
+                data = await http.content.read()
+            with admit(name, _memory_for(data)) as client:
+                order = await self._prepare(data, http.path, client)
+                del data
                 if isinstance(order, dict):
                     return json_response(order)
                 answer: web.StreamResponse = await self._service.answer(http, order, client)
@@ -67,7 +75,7 @@ class Api:
         if (prepare := self._service.endpoints.get(ENDPOINTS[path])) is None:
             message = f"This model {self._service.ability}, and cannot answer on {path}."
             raise Reject(message, param="model", code="unsupported_parameter")
-        if len(data) <= _LONG_BODY and _SLOW_TO_PREPARE.isdisjoint(body := jsonio.loads(data)):
+        if len(data) <= self._long_body and _SLOW_TO_PREPARE.isdisjoint(body := jsonio.loads(data)):
             return prepare(body)
         try:
             async with asyncio.timeout(_PREPARE_SECONDS):
@@ -78,3 +86,14 @@ class Api:
                 "send simpler ones, or fewer at once."
             )
             raise Reject(message, 422, code="request_too_complex") from None
+
+
+def _memory_for(body: bytes) -> int:
+    in_images = end = 0
+    for _ in range(_MOST_IMAGES_COUNTED):
+        if (start := body.find(_BASE64, end)) < 0:
+            break
+        end = max(start + 1, body.find(b'"', start))
+        in_images += end - start
+    others = len(body) - in_images
+    return _BYTES_A_REQUEST + _BYTES_AN_IMAGE_BYTE * in_images + _BYTES_A_BODY_BYTE * others

@@ -13,7 +13,6 @@ from tokenweir.apis.tokenize import COUNT_CHAT
 from tokenweir.apis.translate.base import ChatServer, Json, StreamTranslator, Translator
 from tokenweir.apis.translate.plain_token import feed_token
 from tokenweir.backends.client.response import UpstreamResponse
-from tokenweir.backends.embedded import Engine
 from tokenweir.backends.replica import Replica
 from tokenweir.backends.router import Router
 from tokenweir.config.model import Route
@@ -66,7 +65,7 @@ async def describe_server(replica: Replica, client: headers.Headers) -> ChatServ
         dialect = await replica.identify(client, insist=False)
     except Failure:
         dialect = None  # The attempt will say what is wrong, and may move on.
-    return ChatServer(dialect, takes_images=not isinstance(replica, Engine))
+    return ChatServer(dialect)
 
 
 class Translation:

@@ -51,9 +51,9 @@ SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 BILLING = "x-anthropic-billing-header: cc_version=2.1.0; cch=0a1b2;"
 
 
-def chat(*messages, dialect=None, takes_images=True, is_lenient=False, **fields):
+def chat(*messages, dialect=None, is_lenient=False, **fields):
     body = {"model": "m", "max_tokens": 9, "messages": list(messages or [HI]), **fields}
-    return MessagesTranslator(body, "1").request(ChatServer(dialect, takes_images), is_lenient)
+    return MessagesTranslator(body, "1").request(ChatServer(dialect), is_lenient)
 
 
 def contents(*messages, **options):
@@ -133,8 +133,6 @@ def test_results_follow_the_order_of_their_calls_and_images_come_after():
     assert [m["tool_call_id"] for m in (a, b, c)] == ["a", "b", "c"]
     assert (b["content"], c["content"]) == ("Error: No file", "[No result was given.]")
     assert user["content"][0] == text("So?") and user["content"][-1] == IMAGE_PART
-    blind = contents(HI, calls, results, takes_images=False)
-    assert "image was left out" in blind[2][1] and blind[-1] == ("user", "So?")
 
 
 def test_a_result_without_its_call_is_user_text():

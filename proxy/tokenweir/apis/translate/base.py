@@ -12,7 +12,6 @@ class ChatServer:
     """What a translation may depend on of the server that gets it."""
 
     dialect: str | None = None
-    takes_images: bool = True
 
 
 class Translator(abc.ABC):

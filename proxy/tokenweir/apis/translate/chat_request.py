@@ -149,9 +149,6 @@ class ChatMessages:
         results.append({"role": "tool", "tool_call_id": call_id, "content": text})
 
     def image(self, url: str, detail: str | None = None) -> Part:
-        """An image stays in the history, so refusing it would fail every later turn too."""
-        if not self._server.takes_images:
-            return "[An image was left out here, because this model cannot see images.]"
         image = {"url": url, "detail": detail} if detail else {"url": url}
         return {"type": "image_url", "image_url": image}
 
@@ -165,7 +162,7 @@ class ChatMessages:
         url = f"data:{media_type};base64,{data}"
         if media_type.startswith("image/"):
             return self.image(url)
-        if self._server.takes_images and self._server.dialect in _DIALECTS_WITH_FILES:
+        if self._server.dialect in _DIALECTS_WITH_FILES:
             file = {"filename": filename or "document.pdf", "file_data": url}
             return {"type": "file", "file": file}
         return None

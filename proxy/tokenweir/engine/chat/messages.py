@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import re
 from typing import Any
@@ -13,10 +14,13 @@ from tokenweir.engine.chat.history import in_openai_shape
 from tokenweir.engine.chat.parser import SHORT_ID
 from tokenweir.engine.chat.tools import function_of
 from tokenweir.engine.foreign_fields import unsupported
+from tokenweir.engine.images.marks import Marks, is_image
 from tokenweir.util.errors import Reject
 
 
-def read_messages(given: Any, thought: Span | None, has_short_ids: bool) -> list[Message]:
+def read_messages(
+    given: Any, thought: Span | None, has_short_ids: bool, marks: Marks
+) -> list[Message]:
     """Text content, no nulls, arguments as objects, and an id and a name on every result."""
     if not required(given, list, "messages"):
         raise Reject("messages must not be empty", param="messages")
@@ -25,7 +29,7 @@ def read_messages(given: Any, thought: Span | None, has_short_ids: bool) -> list
     for at, each in enumerate(given):
         param = f"messages[{at}]"
         for message in in_openai_shape(each, param):
-            _read(message, param, thought)
+            _read(message, param, thought, marks)
             unanswered = list(message.get("tool_calls", ())) or unanswered
             if message["role"] == "tool":
                 _pair(message, unanswered, param)
@@ -42,11 +46,10 @@ def read_messages(given: Any, thought: Span | None, has_short_ids: bool) -> list
     return messages
 
 
-def _read(message: Message, param: str, thought: Span | None) -> None:
+def _read(message: Message, param: str, thought: Span | None, marks: Marks) -> None:
     if "audio" in message:
         raise unsupported(f"{param}.audio", "audio")
-    parts = message["content"]
-    message["content"] = "\n".join(_text_of(part, f"{param}.content") for part in parts)
+    message["content"] = _joined(message["content"], f"{param}.content", marks)
     calls = message.pop("tool_calls", ())
     calls = [_call(call, f"{param}.tool_calls[{at}]") for at, call in enumerate(calls)]
     if message["role"] != "assistant":
@@ -74,6 +77,16 @@ def _pair(result: Message, unanswered: list[dict[str, Any]], param: str) -> None
 
 def _id(given: Any, param: str) -> str:
     return str(given) if type(given) is int else optional(given, str, param) or ""
+
+
+def _joined(parts: list[Any], param: str, marks: Marks) -> str:
+    """A line break goes between two texts, and none beside an image."""
+    return "".join(
+        "".join(marks.add(part, param) for part in run)
+        if are_images
+        else "\n".join(_text_of(part, param) for part in run)
+        for are_images, run in itertools.groupby(parts, is_image)
+    )
 
 
 def _lift_thought(message: Message, thought: Span) -> None:

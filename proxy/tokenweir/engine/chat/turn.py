@@ -15,6 +15,7 @@ from tokenweir.engine.chat.template import Refused, Template
 from tokenweir.engine.chat.template_probe import Traits
 from tokenweir.engine.chat.tools import Choice, read_choice
 from tokenweir.engine.foreign_fields import unsupported
+from tokenweir.engine.images.marks import Marks
 from tokenweir.engine.llama.vocabulary import Vocabulary
 from tokenweir.util.errors import Reject
 
@@ -28,6 +29,7 @@ class Turn:
     grammar: str | None
     spelt: frozenset[int]  # The control tokens that the reader must be shown.
     plan: Plan
+    marks: Marks  # The images in the prompt.
 
     def new_reader(self) -> Reader | None:
         """None if the reply can only be plain content."""
@@ -82,7 +84,8 @@ class Chat:
 
     def _prepare(self, body: dict[str, Any], answer: dict[str, Any] | None) -> Turn:
         traits, thought = self._traits, self._traits.prose.thought
-        messages = read_messages(body.get("messages"), thought, traits.calls.has_short_ids)
+        marks = Marks()
+        messages = read_messages(body.get("messages"), thought, traits.calls.has_short_ids, marks)
         choice = read_choice(body)
         continues = bool(optional(body.get(_CONTINUE), bool, _CONTINUE))
         # This is how Mistral and DeepSeek ask for it.
@@ -111,6 +114,7 @@ class Chat:
             reply_grammar(plan, answer, self._specials),
             frozenset(token for text, token in self._specials.items() if text in syntax),
             plan,
+            marks,
         )
 
     def _calls(self, choice: Choice, is_verbatim: bool, continues: bool) -> CallFormat | None:

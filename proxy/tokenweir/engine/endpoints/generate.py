@@ -5,13 +5,14 @@ import contextlib
 import dataclasses
 import functools
 import json
+from array import array
 from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
 
 from tokenweir.apis.chat import DONE
-from tokenweir.engine.chat import Chat
+from tokenweir.engine.chat import Chat, Turn
 from tokenweir.engine.clients import Client
 from tokenweir.engine.drafting.draft_model import DraftModel
 from tokenweir.engine.drafting.loading import model_to_draft_with
@@ -19,13 +20,16 @@ from tokenweir.engine.endpoints.choice import Part
 from tokenweir.engine.endpoints.generation import Generation, Order
 from tokenweir.engine.endpoints.infill import Infill
 from tokenweir.engine.endpoints.native_replies import NativeShape
-from tokenweir.engine.endpoints.prompts import MOST_PROMPTS, PromptReader
+from tokenweir.engine.endpoints.prompts import MOST_PROMPTS, Prompt, PromptReader
 from tokenweir.engine.endpoints.replies import Json, Shape, json_response
 from tokenweir.engine.endpoints.request import Request, StreamOptions, read_request
 from tokenweir.engine.endpoints.sampler_order import sampler_order
 from tokenweir.engine.endpoints.tokenize import Tokenizer
+from tokenweir.engine.foreign_fields import unsupported
 from tokenweir.engine.grammar.constraints import constraint_in
 from tokenweir.engine.grammar.matcher import Grammars, refuse_if_too_intricate
+from tokenweir.engine.images.vision import Vision
+from tokenweir.engine.llama.adapters import Adapter
 from tokenweir.engine.llama.model import Model
 from tokenweir.engine.llama.sizing import context_for_generating, measure_memory
 from tokenweir.engine.llama.vocabulary import DEFUSED, well_formed
@@ -34,6 +38,7 @@ from tokenweir.engine.scheduling.sampling import BANNED, Sampling, recommended_s
 from tokenweir.engine.scheduling.sampling_settings import Dry
 from tokenweir.engine.scheduling.scheduler import Reports, Scheduler
 from tokenweir.engine.scheduling.speculation import Speculation
+from tokenweir.engine.weights.download import gguf_for
 from tokenweir.net.event import Event
 from tokenweir.util.errors import Failure, Reject, StartupError
 
@@ -58,7 +63,14 @@ class Generator:
         memory = measure_memory(model)
         # Before the KV cache is sized by the memory that is left.
         to_draft_with = model_to_draft_with(model)
-        context = context_for_generating(model, memory)
+        self._adapters = {
+            name: Adapter(name, gguf_for(each.model), each.scale, model)
+            for name, each in model.options.adapters.items()
+        }
+        self._vision = Vision(model)
+        projector = self._vision.projector
+        self.takes_images = projector is not None
+        context = context_for_generating(model, memory, projector.least_step if projector else 0)
         drafter = DraftModel(context, to_draft_with) if to_draft_with else None
         speculation = Speculation(context, memory.can_cut, model.options.draft != "off", drafter)
         self.layout = layout = context.layout
@@ -83,6 +95,7 @@ class Generator:
             memory.can_cut,
             lambda reports: loop.call_soon_threadsafe(_deliver, reports),
             speculation,
+            projector,
         )
         self.figures = self._scheduler.figures
         self.run = self._scheduler.run
@@ -91,6 +104,10 @@ class Generator:
             f"context {layout.context}, cache {layout.capacity}, {layout.slots} slots, "
             f"{self._chat.format_name} tool calls"
         )
+        if projector:
+            self.description += f", images through {projector.name}"
+        if self._adapters:
+            self.description += f", adapters {', '.join(self._adapters)}"
         if drafter:
             name = "its own head" if drafter.is_head else model.options.draft
             self.description += f", drafts from {name}"
@@ -121,6 +138,9 @@ class Generator:
         reply = demanded or int(request.limit != 0)
         if endpoint == "infill":
             prompts = [self._infill.read(body, request.limit, reply)]
+        elif turn and turn.marks.images:
+            prompts = [self._with_images(turn, request.cache_salt)]
+            self._prompts.check_fits(len(prompts[0].tokens), param, param, reply)
         elif request.suffix:
             prompts = self._infill.with_suffix(given, request.suffix, reply)
         else:
@@ -134,21 +154,38 @@ class Generator:
         predicted = request.prediction.tokens(vocabulary, context) if request.prediction else None
         sampling = self._sampling(request, sampler_order(body))
         is_native = endpoint in ("native", "infill")
-        return Order(request, prompts, sampling, guide, turn, predicted, is_native)
+        adapter = self._adapters.get(str(body.get("model", "")))
+        return Order(request, prompts, sampling, guide, turn, predicted, is_native, adapter)
 
-    def _chat_prompt(self, body: Json) -> str:
+    def _with_images(self, turn: Turn, salt: str | None) -> Prompt:
+        self._prompts.check_size(turn.prompt, "messages")
+        tokens, spans = self._vision.tokenize(turn.marks, turn.prompt, salt)
+        return Prompt(array("i", tokens), turn.prompt, images=spans)
+
+    def _turn(self, body: Json) -> Turn:
         refuse_if_too_intricate(body.get("tools"), "tools")
         constraint = constraint_in(body)
-        return self._chat.prepare(body, constraint and constraint.grammar).prompt
+        return self._chat.prepare(body, constraint and constraint.grammar)
+
+    def _chat_prompt(self, body: Json) -> str:
+        if (turn := self._turn(body)).marks.images:
+            raise unsupported(turn.marks.images[0].param, "token ids for a picture, which has none")
+        return turn.prompt
 
     def _count(self, body: Json) -> Json:
-        count = len(self._prompts.all_of(self._chat_prompt(body)))
+        if (turn := self._turn(body)).marks.images:
+            count = len(self._with_images(turn, ascii(body.get("cache_salt"))).tokens)
+        else:
+            count = len(self._prompts.all_of(turn.prompt))
         return {"object": "response.input_tokens", "input_tokens": count}
 
     def _apply_template(self, body: Json) -> Json:
-        """Without the BOS that tokenizing adds, as llama-server gives it."""
+        """As llama-server gives it: no BOS that tokenizing adds, and a marker for each image."""
         vocabulary = self._model.vocabulary
-        prompt = well_formed(self._chat_prompt(body).replace(DEFUSED, ""))
+        turn = self._turn(body)
+        self._vision.check(turn.marks)
+        texts, _ = turn.marks.split(turn.prompt)
+        prompt = well_formed("<__media__>".join(texts).replace(DEFUSED, ""))
         return {"prompt": prompt.removeprefix("".join(map(vocabulary.text_of, vocabulary.opening)))}
 
     def _dry(self, request: Request) -> Dry | None:
@@ -182,7 +219,8 @@ class Generator:
         self, http: web.BaseRequest, order: Order, client: Client
     ) -> web.StreamResponse:
         request, vocabulary = order.request, self._model.vocabulary
-        model_id = self._model.options.model_id
+        adapter = order.adapter
+        model_id = adapter.name if adapter else self._model.options.model_id
         shape: Shape | NativeShape
         if order.is_native:
             shape = NativeShape(vocabulary, model_id, order)
@@ -190,7 +228,7 @@ class Generator:
             shape = Shape(
                 vocabulary,
                 model_id,
-                self._fingerprint,
+                self._fingerprint + (adapter.fingerprint if adapter else ""),
                 chat=order.turn is not None,
                 streamed=bool(request.stream),
                 logprobs=request.alternatives is not None,

@@ -18,6 +18,7 @@ from tokenweir.engine.endpoints.prediction import count_accepted
 from tokenweir.engine.endpoints.prompts import Prompt
 from tokenweir.engine.endpoints.request import Request
 from tokenweir.engine.grammar.matcher import Guide
+from tokenweir.engine.llama.adapters import Adapter
 from tokenweir.engine.llama.context import Layout
 from tokenweir.engine.llama.vocabulary import Vocabulary
 from tokenweir.engine.scheduling.job import Job, Progress
@@ -38,6 +39,7 @@ class Order:
     prediction: "array[int] | None" = None
     #: Whether it is answered in llama.cpp's own shape.
     is_native: bool = False
+    adapter: Adapter | None = None
 
 
 class Generation:
@@ -60,7 +62,8 @@ class Generation:
         self._stop_tokens = frozenset(request.stop_token_ids or ())
         # A stop string or token must not leave an answer that breaks its constraint.
         self._is_judged = bool(order.guide and (self._stops or self._stop_tokens))
-        self._salt = object() if request.cache_prompt is False else request.cache_salt
+        salt = (request.cache_salt, order.adapter) if order.adapter else request.cache_salt
+        self._salt = object() if request.cache_prompt is False else salt
         self._inbox: asyncio.Queue[tuple[int, Progress]] = asyncio.Queue()
         self._under_way: dict[int, tuple[Choice, Job]] = {}
         self._unheard: set[int] = set()
@@ -96,7 +99,7 @@ class Generation:
         while index not in self._under_way:  # It ran on past a stop string.
             index, progress = await self._inbox.get()
         if progress.error:
-            raise Failure(progress.error, 422, code="constraint_failed")
+            raise Failure(progress.error, 422, code=progress.error_code)
         choice, job = self._under_way[index]
         counted = choice.generated
         if self._is_judged and job.guide and job.guide.is_slow:
@@ -185,6 +188,8 @@ class Generation:
             guide=order.guide,
             alternatives=request.alternatives,
             scores_prompt=bool(request.echo) and request.alternatives is not None,
+            images=prompt.images,
+            adapter=order.adapter,
             salt=self._salt,
             client=self._client.name,
             prediction=order.prediction,

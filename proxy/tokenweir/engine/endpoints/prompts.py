@@ -1,9 +1,10 @@
 """A request's prompts or inputs as tokens, checked against the vocabulary and the context."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tokenweir.engine.images.vision import Span
 from tokenweir.engine.llama.vocabulary import Vocabulary
 from tokenweir.util.errors import Reject
 
@@ -22,6 +23,7 @@ class Prompt(NamedTuple):
     text: str | None
     #: Whether a part of it was left out.
     is_cut: bool = False
+    images: Sequence[Span] = ()
 
 
 class Cut(NamedTuple):

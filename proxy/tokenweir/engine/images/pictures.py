@@ -14,7 +14,7 @@ import cachetools
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tokenweir.config.engine import EngineOptions
-from tokenweir.engine.images.parts import Given
+from tokenweir.engine.images.marks import Given
 from tokenweir.util.errors import Reject
 
 # `PictureReader` has its own limit.
@@ -62,20 +62,20 @@ class PictureReader:
         with self._lock:
             size = self._sizes.get((salt, digest))
         if size is None:
-            size = self._check(file, given.param)
+            size = self._check(file, given)
             with self._lock:
                 self._sizes[salt, digest] = size
         return Picture(file, digest, size)
 
     def _file(self, given: Given) -> bytes:
-        url, param = given
+        url = given.url
         if not (start := _DATA_URL.match(url)):
-            problem = "must be a data URL, as in data:image/png;base64,...; the engine fetches none"
-            raise _refusal(param, problem, "invalid_image_url")
+            problem = "must be a data URL, as in data:image/png;base64,...; none is fetched"
+            raise given.refusal(problem, "invalid_image_url")
         size, most = (len(url) - start.end()) * 3 / 4 / 2**20, self._options.max_image_mib
         if size > most:
             problem = f"has {size:.3g} MiB, and max_image_mib is {most:g}"
-            raise _refusal(param, problem, "image_too_large")
+            raise given.refusal(problem, "image_too_large")
         text = url[start.end() :]
         with contextlib.suppress(ValueError):
             return binascii.a2b_base64(text, strict_mode=True)
@@ -84,28 +84,28 @@ class PictureReader:
             plain = urllib.parse.unquote_to_bytes(text).translate(_URL_SAFE, b" \t\r\n=")
             return binascii.a2b_base64(plain + b"=" * (-len(plain) % 4), strict_mode=True)
         except ValueError:
-            raise _refusal(param, "is not valid base64", "invalid_image_url") from None
+            raise given.refusal("is not valid base64", "invalid_image_url") from None
 
-    def _check(self, file: bytes, param: str) -> tuple[int, int]:
+    def _check(self, file: bytes, given: Given) -> tuple[int, int]:
         try:
             image = _opened(file)
             (width, height), most = image.size, self._options.max_image_pixels
             if width * height > most:
                 problem = f"has {width} by {height} pixels, and max_image_pixels is {most}"
-                raise _refusal(param, problem, "image_too_large")
+                raise given.refusal(problem, "image_too_large")
             if max(image.size) > _MOST_ASPECT * min(image.size):
                 problem = f"one side may be at most {_MOST_ASPECT} times the other"
-                raise _refusal(param, f"has {width} by {height} pixels, and {problem}")
+                raise given.refusal(f"has {width} by {height} pixels, and {problem}")
             if image.info.get("progressive") and file.count(_START_OF_SCAN) > _MOST_SCANS:
-                raise _refusal(param, f"is a progressive JPEG of over {_MOST_SCANS} scans")
+                raise given.refusal(f"is a progressive JPEG of over {_MOST_SCANS} scans")
             with _decoded(image) as upright:
                 return upright.size
         except Reject:
             raise
         except UnidentifiedImageError:
-            raise _refusal(param, "is not a PNG, JPEG, WebP, GIF or BMP image") from None
+            raise given.refusal("is not a PNG, JPEG, WebP, GIF or BMP image") from None
         except Exception as error:  # Pillow's decoders raise many kinds.
-            raise _refusal(param, f"is damaged: {error}") from None
+            raise given.refusal(f"is damaged: {error}") from None
 
 
 def _opened(file: bytes) -> Image.Image:
@@ -132,7 +132,3 @@ def _in_rgb(image: Image.Image) -> Image.Image:
         page.paste(image, mask=image)
         return page
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _refusal(param: str, problem: str, code: str = "invalid_image") -> Reject:
-    return Reject(f"The image {param} {problem}.", param=param, code=code)

@@ -1,10 +1,9 @@
 """Whether a model takes images, and a prompt's tokens with its images among them."""
 
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from tokenweir.engine.images.parts import Marked
+from tokenweir.engine.images.marks import Marks
 from tokenweir.engine.images.tokens import stand_ins
 from tokenweir.engine.llama.model import Model
 from tokenweir.engine.llama.tile import ProjectorError, Tile
@@ -35,6 +34,7 @@ class Span(NamedTuple):
 class Vision:
     def __init__(self, model: Model) -> None:
         self._options = options = model.options
+        self._tokenize = model.vocabulary.tokenize
         self.projector: Projector | None = None
         path = projector_for(options.model, model.path, options.mmproj)
         if path is None:
@@ -61,30 +61,29 @@ class Vision:
             log.warning("%s", error)
         log.warning("%s takes no images: %s", options.model_id, self._problem)
 
-    def check(self, marked: Marked) -> None:
+    def check(self, marks: Marks) -> None:
         """Refuse what can be refused without looking at the images."""
-        count, most = len(marked.images), self._options.max_images
+        count, most = len(marks.images), self._options.max_images
         if count and self.projector is None:
             message = f"This model does not support images: {self._problem}."
-            raise Reject(message, param=marked.images[0].param, code="unsupported_parameter")
+            raise Reject(message, param=marks.images[0].param, code="unsupported_parameter")
         if count > most:
             message = f"The request has {count} images, and max_images is {most}."
             raise Reject(message, param="messages", code="too_many_images")
 
-    def tokenize(
-        self, marked: Marked, prompt: str, salt: object, of_text: Callable[[str, bool], list[int]]
-    ) -> tuple[list[int], list[Span]]:
-        """`of_text` gives a text's tokens, and is told whether the prompt begins with it."""
+    def tokenize(self, marks: Marks, prompt: str, salt: object) -> tuple[list[int], list[Span]]:
+        """`salt` is as for the prefix cache."""
+        self.check(marks)
         assert self.projector
-        texts, numbers = marked.split(prompt)
-        read = [self._pictures.read(each, salt) for each in marked.images]
+        texts, numbers = marks.split(prompt)
+        read = [self._pictures.read(each, salt) for each in marks.images]
         pictures = [read[number] for number in numbers]
         try:
             layouts = self.projector.lay_out([picture.size for picture in pictures])
         except ProjectorError as error:
             message = f"The model cannot take these images: {error}"
             raise Reject(message, param="messages", code="invalid_image") from None
-        tokens, lag = of_text(texts[0], True), 0
+        tokens, lag = self._tokenize(texts[0]), 0
         spans: list[Span] = []
         for picture, parts, text in zip(pictures, layouts, texts[1:], strict=True):
             first = len(spans)
@@ -101,5 +100,7 @@ class Vision:
                 tokens += stand_ins(b"%b%d" % (picture.digest, number), part.tokens, part.advance)
                 spans.append(Span(start, len(tokens), part, picture, number, start - lag))
                 lag += part.tokens - part.advance
-            tokens += of_text(text, False)
+            tokens += self._tokenize(text, is_start=False)
+        if tokens[-1] < 0:
+            raise Reject("The prompt cannot end with an image; add some text", param="messages")
         return tokens, spans

@@ -1,6 +1,7 @@
 """LoRA adapters, which share the model's weights. A context computes with one at a time."""
 
 import ctypes
+import hashlib
 import os
 from pathlib import Path
 
@@ -25,6 +26,10 @@ class Adapter:
             )
         self.handles = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(handle)
         self.scales = (ctypes.c_float * 1)(scale)
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, lambda: hashlib.sha256(bytes(self.scales)))
+        #: To follow the model's own.
+        self.fingerprint = f"_{digest.hexdigest()[:6]}"
 
 
 def use_adapter(context: llama_cpp.llama_context_p, adapter: Adapter | None) -> None:

@@ -40,6 +40,7 @@ class _Chunks:
 class Projector:
     def __init__(self, path: Path, model: Model) -> None:
         mtmd_cpp.mtmd_log_set(bindings.keep_errors, ctypes.c_void_p())
+        self.name = path.name
         self._vocabulary = model.vocabulary
         self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
         self._operations = itertools.count(1)

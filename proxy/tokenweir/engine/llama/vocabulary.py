@@ -88,8 +88,8 @@ class Vocabulary:
         """Mark the control tokens that a client typed, so that `tokenize` keeps them as text."""
         return self._marker_start.sub(rf"\g<0>{DEFUSED}", text)
 
-    def tokenize(self, text: str) -> list[int]:
-        """The tokens of a prompt, starting with one BOS if the model wants it."""
+    def tokenize(self, text: str, is_start: bool = True) -> list[int]:
+        """The tokens of a prompt. Its start has one BOS, if the model wants it."""
         # In parts, because llama.cpp finds added tokens even when told not to parse special ones.
         tokens: list[int] = []
         for at, part in enumerate(text.split(DEFUSED)):
@@ -97,7 +97,8 @@ class Vocabulary:
             tokens += self._tokenize_continuation(first) if at else self._tokenize(first)
             for section in others:
                 tokens += self._tokenize(section)
-        return [self.bos, *tokens] if self._adds_bos and tokens[:1] != [self.bos] else tokens
+        lacks_bos = is_start and self._adds_bos and tokens[:1] != [self.bos]
+        return [self.bos, *tokens] if lacks_bos else tokens
 
     def _sections(self, text: str) -> Iterator[str]:
         """llama.cpp takes time with the square of the number of control tokens in one text."""

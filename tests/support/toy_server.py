@@ -66,7 +66,7 @@ if "forks" in behaviours:
 if "fails" in behaviours:
     sys.exit(f"out of memory, with {sys.argv[1:]} and {os.environ.get('HF_TOKEN')}")
 if "floods" in behaviours:
-    for number in range(40):
+    for _ in range(40):
         sys.stdout.write(f"{'x' * 99}\n" * 5000)
 while "waits" in behaviours and not os.path.exists("loaded"):
     time.sleep(0.02)

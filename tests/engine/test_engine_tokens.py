@@ -4,6 +4,7 @@ import pytest
 
 from chat_kit import vocabulary
 from harness import CHAT, REQUEST
+from tokenweir.engine.chat import Chat
 from tokenweir.engine.endpoints.prompts import PromptReader
 from tokenweir.engine.endpoints.tokenize import Tokenizer
 from tokenweir.util.errors import Reject
@@ -140,3 +141,9 @@ async def test_completions_need_no_v1(client, stream):
 async def test_every_missing_feature_is_the_same_error(client, path, body):
     result = await client.post(path, {"model": "m"} | body)
     assert (result.status, result.error["code"]) == (400, "unsupported_parameter")
+
+
+def test_so_is_chat_on_a_model_without_a_template():
+    with pytest.raises(Reject) as refused:
+        Chat(None, vocabulary("qwen2")).prepare(REQUEST, None)
+    assert (refused.value.status, refused.value.code) == (400, "unsupported_parameter")

@@ -18,7 +18,7 @@ from tokenweir.util.errors import Reject
 
 _LONG_BODY = 4096
 _SLOW_TO_PREPARE = frozenset(
-    {*CONSTRAINT_FIELDS, "structured_outputs", "tools", "functions", "dry_multiplier"}
+    {*CONSTRAINT_FIELDS, "structured_outputs", "tools", "functions", "dry_multiplier", "options"}
 )
 _PREPARE_SECONDS = 60
 # Roughly what a waiting request takes: its connection and jobs, and its body as objects and tokens.

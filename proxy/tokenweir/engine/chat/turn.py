@@ -74,7 +74,8 @@ class Chat:
         if self._for_tools and body.get("tools") and body.get("tool_choice") != "none":
             return self._for_tools.prepare(body, answer)
         if self.problem:
-            raise Reject(f"{self.problem}; use /v1/completions.", param="messages")
+            message = f"{self.problem}; use /v1/completions."
+            raise Reject(message, param="messages", code="unsupported_parameter")
         try:
             return self._prepare(body, answer)
         except RecursionError:

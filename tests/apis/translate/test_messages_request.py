@@ -373,7 +373,7 @@ def test_the_model_list():
 @pytest.mark.parametrize("seed", range(30))
 def test_each_turn_is_a_prefix_of_the_next(seed):
     rng = random.Random(seed)
-    server = ChatServer(rng.choice([None, "vllm"]), rng.random() < 0.5)
+    server = ChatServer(rng.choice([None, "vllm"]))
     display = rng.choice(["omitted", "summarized"])
     body = {"messages": [HI], "tools": [tool("ls"), tool("x." * 40)]}
     body["thinking"] = {"type": "adaptive", "display": display}
@@ -470,7 +470,7 @@ def test_any_damage_gives_a_request_or_a_400_and_never_changes_the_body():
         for holder, key in rng.sample(list(places(body)), rng.randint(1, 3)):
             holder[key] = rng.choice(kinds if key == "type" and rng.random() < 0.7 else junk)
         before = json.dumps(body)
-        server = ChatServer(rng.choice(["vllm", "llamacpp"]), rng.random() < 0.5)
+        server = ChatServer(rng.choice(["vllm", "llamacpp"]))
         translator = MessagesTranslator(body, "1")
         estimate_tokens(translator.request(server, is_lenient=True))
         without_own_blocks(without_billing_line(body))

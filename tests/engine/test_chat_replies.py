@@ -236,16 +236,11 @@ def test_tool_choice():
 @pytest.mark.parametrize(
     "schema",
     [
-        {"properties": {"a": {"type": "array", "uniqueItems": True}}},
-        {"properties": {"a": {"type": "string", "pattern": "(?=x)"}}},
         {"properties": {"a": {"$ref": "#/missing"}}},
         {"properties": {"a": {"$ref": "other.json"}}},
-        {"properties": {"a": {"type": "dict"}}},
+        {"properties": {"a": {"type": "strnig"}}},
         {"properties": {"a": 3}},
         {"properties": {"a": {"allOf": [3]}}},
-        {"properties": {"a": {"const": 2**53 + 1}}},
-        {"properties": {"a": {"type": "object", "minProperties": 2}}},
-        {"properties": {"a": {"oneOf": [{"enum": ["x", "y"]}, {"const": "y"}]}}},
         {"properties": {"a": False}, "required": ["a"]},
         {"properties": [], "required": "a"},
         {"type": "string"},
@@ -253,14 +248,14 @@ def test_tool_choice():
     ],
     ids=json.dumps,
 )
-def test_a_schema_that_cannot_be_enforced_fails_only_a_required_call(template, schema):
+def test_a_schema_with_a_mistake_or_no_value_fails_only_a_required_call(template, schema):
     tools = [tool("g", b={"type": "integer"}), *with_schema(schema)]
     exchange = Exchange(template, tools=tools)
     empty = xml() if template == CODER else G.replace('"g"', '"f"')
     assert exchange.allows(empty)
     assert parsed(exchange.read(empty)) == [("f", {})]
     assert not exchange.allows(empty.replace("=f", "=g").replace('"f"', '"g"'))
-    with pytest.raises(Reject, match="cannot be enforced") as refusal:
+    with pytest.raises(Reject, match=r"cannot be enforced|is not valid") as refusal:
         Exchange(template, tools=tools, tool_choice="required")
     assert refusal.value.param == "tools[1].function.parameters"
 

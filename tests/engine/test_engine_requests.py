@@ -8,6 +8,7 @@ import pytest
 from chat_kit import source, vocabulary
 from harness import CHAT, REQUEST
 from tokenweir.engine.chat import Chat
+from tokenweir.engine.chat.reply_check import ReplyCheck
 from tokenweir.engine.endpoints.choice import Choice
 from tokenweir.engine.endpoints.detokenizer import TextStream
 from tokenweir.engine.scheduling.job import Job, Progress
@@ -306,13 +307,17 @@ def test_a_strict_call_that_no_grammar_could_enforce_is_checked(strict, items, s
     )
     call = f'<tool_call>\n{{"name": "f", "arguments": {{"a": {items}}}}}\n</tool_call>'
     choice, job = Choice(0, words, TextStream(()), turn, 0), Job([], None, 99, print)
+    check = ReplyCheck.of(None, turn.plan)
+    assert bool(check) == bool(strict)
+    if not check:
+        return
     for token in words.tokenize(call):
-        choice.take(job, Progress([token]))
+        check.note(choice.take(job, Progress([token])).deltas)
     if status == 200:
-        assert choice.take(job, Progress([], finish_reason="stop")).finish_reason == "tool_calls"
+        check.check()
     else:
-        with pytest.raises(Failure, match="strict tool 'f' breaks tools"):
-            choice.take(job, Progress([], finish_reason="stop"))
+        with pytest.raises(Failure, match=r"call of 'f' breaks its schema at \$\.a"):
+            check.check()
 
 
 async def test_a_key_that_fills_every_slot_shuts_no_other_out_nor_shares_its_cache(

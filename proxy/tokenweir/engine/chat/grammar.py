@@ -1,20 +1,21 @@
 """Write the llguidance grammar of a whole reply: reasoning, calls and the answer."""
 
-import enum
 import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
 
 from tokenweir.engine.chat.formats import CallFormat, Pieces, Slot, Span, Tags, marker, pieces
 from tokenweir.engine.chat.plan import Plan
-from tokenweir.engine.chat.schemas import PYTHON_WORDS, Value, listed_values
+from tokenweir.engine.chat.schemas import PYTHON_WORDS, Members, Parameters, Value
 from tokenweir.engine.chat.tools import Tool
-from tokenweir.engine.grammar.json_schemas import Schema, Unenforceable, exact_keywords, rewrite
+from tokenweir.engine.grammar.enforceable import Rigour, why_not
+from tokenweir.engine.grammar.json_schemas import JsonSchema, Schema, listed_values
 from tokenweir.engine.grammar.lark import literal
+from tokenweir.engine.grammar.validation import problem_with
 from tokenweir.util.errors import Reject
 
 # Blanks are bounded, because a small model that may write any number of them never stops.
@@ -26,12 +27,8 @@ _OTHER_KEY = "/[a-zA-Z0-9_.-]{1,64}/"
 _KEY_BITS = 64  # The size of a parametric rule's state.
 
 
-class _Rigour(enum.Enum):
-    """How much of its schema a call is held to."""
-
-    ALL = enum.auto()
-    SUPPORTED = enum.auto()
-    NOTHING = enum.auto()
+class _NoArgumentsError(Exception):
+    """A tool's schema allows none."""
 
 
 def reply_grammar(
@@ -41,41 +38,50 @@ def reply_grammar(
         return None
     if answer is not None and not plan.layouts:
         return json.dumps({"grammars": [answer]})
-    rigours = _rigours(plan, specials)
-    grammars = [{"lark_grammar": _Writer(plan, specials).reply(rigours, "@answer")}]
+    tools = _held_to(plan, specials)
+    grammars = [{"lark_grammar": _Writer(plan, specials).reply(tools, "@answer")}]
     if answer is not None and not plan.must_call:
         grammars.append({**answer, "name": "answer"})
     return json.dumps({"grammars": grammars})
 
 
-def _rigours(plan: Plan, specials: Mapping[str, int]) -> dict[str, _Rigour]:
-    """The most that can be enforced on each tool. A call that is required gets all or a 400."""
+def _held_to(plan: Plan, specials: Mapping[str, int]) -> dict[str, Parameters]:
+    """The most that can be enforced on each tool. For a required call, nothing at all is a 400."""
 
-    def problem(rigours: dict[str, _Rigour]) -> str:
+    def compiles(tools: dict[str, Parameters]) -> bool:
         try:
-            return _compile_error(_Writer(plan, specials).reply(rigours, '"answer"'))
-        except Unenforceable as error:
-            return str(error)
+            lark = _Writer(plan, specials).reply(tools, '"answer"')
+        except _NoArgumentsError:
+            return False
+        return not LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark))
 
-    rigours = dict.fromkeys(plan.tools, _Rigour.ALL)
-    if not rigours or not problem(rigours):
-        return rigours
+    for tool in plan.tools.values() if plan.must_call else ():
+        if problem := problem_with(tool.json_schema):
+            raise _refusal(tool, f"is not valid: {problem}")
+    held = {name: tool.parameters for name, tool in plan.tools.items()}
+    if not held or compiles(held):
+        return held
+    any_object = Parameters(JsonSchema(True))
     for name, tool in plan.tools.items():
-        for rigour in _Rigour:
-            rigours[name] = rigour
-            if not (reason := problem({name: rigour})):
+        for rigour in Rigour:
+            if rigour is not Rigour.ALL:
+                held[name] = Parameters(tool.json_schema, rigour)
+            if compiles({name: held[name]}):
                 break
+        else:
             if plan.must_call:
-                raise Reject(f"{tool.param} cannot be enforced: {reason}", param=tool.param)
+                tried = Parameters(tool.json_schema, Rigour.NO_LOGIC)
+                raise _refusal(tool, f"cannot be enforced: {why_not(tried.whole)}")
+            held[name] = any_object
     # Schemas that fit llguidance's limits one by one may exceed them together.
-    if not plan.must_call and problem(rigours):
-        return dict.fromkeys(rigours, _Rigour.NOTHING)
-    return rigours
+    if not plan.must_call and not compiles(held):
+        return dict.fromkeys(held, any_object)
+    return held
 
 
-def _compile_error(lark: str) -> str:
-    error = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark))
-    return re.sub(r"^at \d+\(\d+\): ", "", error).partition("\n")[0][:300]
+def _refusal(tool: Tool, problem: str) -> Reject:
+    message = f"{tool.param}, of {tool.name[:80]!r}, {problem}"
+    return Reject(message, param=tool.param, code="invalid_constraint")
 
 
 class _Writer:
@@ -89,14 +95,13 @@ class _Writer:
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
 
-    def reply(self, rigours: Mapping[str, _Rigour], answer: str) -> str:
+    def reply(self, tools: Mapping[str, Parameters], answer: str) -> str:
         plan, prose, form = self._plan, self._plan.prose, self._plan.calls
         text = self._define("/(?s:.+)/", "TEXT") + "?"
         bodies = [] if plan.must_call else [answer if plan.is_verbatim else text]
         alone = []
         if form:
-            tools = [plan.tools[name] for name in rigours]
-            arguments = {tool.name: self._arguments(tool, rigours[tool.name]) for tool in tools}
+            arguments = {name: self._arguments(name, each) for name, each in tools.items()}
             calls = self._calls(form, arguments)
             if form.stands_alone:
                 has_aside = prose.aside and not plan.must_call and not plan.is_verbatim
@@ -159,40 +164,34 @@ class _Writer:
             )
         return self._define(f"{calls} {self._layout(pieces(form.after + ' '))}")
 
-    def _arguments(self, tool: Tool, rigour: _Rigour) -> str:
+    def _arguments(self, name: str, parameters: Parameters) -> str:
         assert self._plan.calls
-        if tags := self._plan.calls.tags:
-            return self._tagged(tool, tags, rigour)
-        schema = {"type": "object"} if rigour is _Rigour.NOTHING else tool.parameters.whole
-        return self._json(schema, rigour)
+        if not (tags := self._plan.calls.tags):
+            return self._json(parameters.whole)
+        # The reader needs this, and must not take the time to make it on the event loop.
+        _ = self._plan.tools[name].parameters.any_variant
+        if not parameters.variants:
+            raise _NoArgumentsError
+        return _either(self._tagged(each, tags) for each in parameters.variants)
 
-    def _json(self, schema: Schema, rigour: _Rigour) -> str:
-        if rigour is _Rigour.ALL:
-            schema = rewrite(schema, exact_keywords)
+    def _json(self, schema: Schema) -> str:
         options = {
             "whitespace_pattern": _JSON_BLANKS,
-            "lenient": rigour is not _Rigour.ALL,
             "json_allow_general_unicode_escapes": True,
         }
         return self._define("%json " + json.dumps({**schema, "x-guidance": options}))
 
-    def _tagged(self, tool: Tool, tags: Tags, rigour: _Rigour) -> str:
-        parameters, head = tool.parameters, pieces(tags.head)
-        if rigour is _Rigour.ALL and not parameters.is_plain:
-            raise Unenforceable("this model's call format cannot hold rules across parameters")
-        if rigour is _Rigour.ALL and not set(parameters.required) <= set(
-            parameters.keys[:_KEY_BITS]
-        ):
-            raise Unenforceable("it requires a parameter that it forbids, or more than 64")
+    def _tagged(self, parameters: Members, tags: Tags) -> str:
+        head = pieces(tags.head)
         lead = self._layout(head[: head.index(Slot.KEY)])
         suffix = self._layout(head[head.index(Slot.KEY) + 1 :])
 
         def argument(key: str | None, name: str) -> str:
-            value = self._value(parameters.value(key), tags, rigour)
+            value = self._value(parameters.value(key), tags)
             return self._define(f"{lead} {name} {suffix} {value}")
 
         # Each once, in any order: a bit of the rule's state says that a parameter was written.
-        rule = f"arguments_{len(self._lines)}_{list(self._plan.tools).index(tool.name)}"
+        rule = f"arguments_{len(self._lines)}"
         needed = min(len(set(parameters.required) & set(parameters.keys)), _KEY_BITS)
         steps = [f'"" %if is_ones([0:{needed}])' if needed else '""']
         for bit, key in enumerate(parameters.keys):
@@ -203,16 +202,12 @@ class _Writer:
             unlisted = "".join(f" & ~{literal(key)}" for key in parameters.listed)
             others = f" {argument(None, self._define(_OTHER_KEY + unlisted, 'KEY'))}*"
         if not parameters.keys:
-            return others
+            return others or '""'
         self._lines.append(f"{rule}::_: " + "\n  | ".join(steps))
         return f"{rule}::0x0{others}"
 
-    def _value(self, value: Value, tags: Tags, rigour: _Rigour) -> str:
-        if value.problem and rigour is _Rigour.ALL:
-            raise Unenforceable(value.problem)
-        if rigour is _Rigour.NOTHING:
-            return self._through(tags.close)
-        strings = [self._string(branch, rigour) for branch in value.strings]
+    def _value(self, value: Value, tags: Tags) -> str:
+        strings = [self._string(branch) for branch in value.strings]
         if _ANY in strings:
             return self._through(tags.close)
         ways = []
@@ -229,26 +224,22 @@ class _Writer:
                 ways.append(self._define(f"{text} {literal(close[0])}", "lazy"))
         if value.json:
             words = [literal(word) for word, text in PYTHON_WORDS.items() if value.allows(text)]
-            written = _either([self._json(value.json, rigour), *words])
+            written = _either([self._json(value.json), *words])
             ways.append(f"{padding} {written} {self._layout(close)}")
-        if not ways:
-            raise Unenforceable("it allows no value for a parameter")
         return _either(ways)
 
-    def _string(self, schema: Schema, rigour: _Rigour) -> str:
+    def _string(self, schema: Schema) -> str:
         """A regular expression for the bare strings that a schema allows."""
         rules = []
         if (values := listed_values(schema)) is not None:
             rules.append(_either(literal(each) for each in values if isinstance(each, str)))
-        if rigour is _Rigour.ALL:
-            if schema.get("minLength") or "maxLength" in schema:
-                least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-                rules.append(_regex(f"(?s:.){{{least},{most}}}"))
-            if "pattern" in schema:
-                pattern = str(schema["pattern"])
-                before = "" if pattern.startswith("^") else _ANY
-                after = "" if re.search(r"(?<!\\)\$$", pattern) else _ANY
-                rules.append(f"({before} {_regex(pattern)} {after})")
+        if schema.get("minLength") or "maxLength" in schema:
+            least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+            rules.append(_regex(f"(?s:.){{{least},{most}}}"))
+        for pattern in schema.get("patterns", ()):
+            before = "" if pattern.startswith("^") else _ANY
+            after = "" if pattern.endswith("$") else _ANY
+            rules.append(f"({before} {_regex(pattern)} {after})")
         return f"({' & '.join(rules)})" if rules else _ANY
 
     def _layout(self, layout: Pieces, is_lazy: bool = False) -> str:
@@ -283,6 +274,4 @@ def _either(expressions: Iterable[str]) -> str:
 
 def _regex(pattern: str) -> str:
     """A JSON Schema pattern as Lark writes one. In it, classes such as \\d hold ASCII only."""
-    changes = {"/": r"\/", "\n": r"\n", r"\d": "[0-9]", r"\w": "[0-9a-zA-Z_]"}
-    body = re.sub(r"\\.|[/\n]|\\\Z", lambda found: changes.get(found[0], found[0]), pattern)
-    return f"/(?:{body})/"
+    return f"/(?:{regex_to_lark(pattern, 'dw')})/"

@@ -183,7 +183,8 @@ class Reader:
     def _tagged(self, tool: Tool, tags: Tags, tails: tuple[str, ...]) -> _Step:
         separator = ""
         self._argue("{")
-        while filled := (yield from self._take([pieces(tags.head)], tool.parameters.keys)):
+        keys = tool.parameters.any_variant.keys
+        while filled := (yield from self._take([pieces(tags.head)], keys)):
             self._argue(f"{separator}{_quoted(filled[Slot.KEY])}: ")
             separator = ", "
             if not (yield from self._value(tool, filled[Slot.KEY], tags)):
@@ -195,7 +196,7 @@ class Reader:
             self._argue("}")
 
     def _value(self, tool: Tool, key: str, tags: Tags) -> _Test:
-        value = tool.parameters.value(key)
+        value = tool.parameters.any_variant.value(key)
         stops = (tags.padding + tags.close, tags.close)
         shortcut = (_finder(stops, r'["\\\x00-\x1f]')[1], self._fragment)
         yield from self._take([(tags.padding,)])

@@ -1,154 +1,135 @@
-"""Take a tool's JSON Schema apart, for the formats that write each argument on its own."""
+"""A tool's JSON Schema for the grammar: whole, and taken apart for the formats that write each
+argument on its own."""
 
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jsonschema_rs
-import referencing
-import referencing.exceptions
-import referencing.jsonschema
-from llguidance import LLMatcher
 
+from tokenweir.engine.grammar.complaints import has_no_value
+from tokenweir.engine.grammar.enforceable import Rigour, enforceable
 from tokenweir.engine.grammar.json_schemas import (
-    Keywords,
+    BOUNDS,
+    COUNTS,
+    DEFS,
+    TYPES,
+    JsonSchema,
     Schema,
-    Unenforceable,
-    binding_keywords,
-    rewrite,
+    listed_values,
+    types_of,
 )
+from tokenweir.engine.grammar.schema_logic import Logic
 
 # Qwen's templates print these values as Python does, and so its models write them.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_NOT_STRINGS = [kind for kind in TYPES if kind != "string"]
 
-_TYPES = ("string", "number", "boolean", "null", "array", "object")
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
-_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
-_ACROSS_MEMBERS = _COMBINERS | {
-    *("const", "enum", "minProperties", "maxProperties", "patternProperties", "propertyNames"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-}
-_MOST_BRANCHES = 512
+_REFERENCE = re.compile(rf'"\$ref": "{re.escape(DEFS)}(\d+)"')
+_MOST_STEPS = 4096
+_MOST_VARIANTS = 16
+_QUICK_TO_CHECK = {"type", "const", "enum", "required", "multipleOf", *BOUNDS, *COUNTS}
 
 
 class Parameters:
-    def __init__(self, schema: Schema) -> None:
-        self._root = rewrite(schema, _without_hints)
-        resource = referencing.jsonschema.DRAFT202012.create_resource(self._root)
-        self._resolver = referencing.Registry[Any]().with_resource("", resource).resolver()
-        self._values: dict[str | None, Value] = {}
-        top = self._root
-        with contextlib.suppress(ValueError):
-            [top] = self.branches({"type": "object", **top})
-        members, needed = top.get("properties", {}), top.get("required", [])
-        is_sound = (
-            top.get("type", "object") == "object"
-            and isinstance(members, dict)
-            and isinstance(needed, list)
-            and all(isinstance(key, str) for key in needed)
-        )
-        self.is_plain = is_sound and not top.keys() & _ACROSS_MEMBERS
-        self.required: list[str] = list(dict.fromkeys(needed)) if is_sound else []
-        self._others = top.get("additionalProperties", True)
-        self._members = dict.fromkeys(self.required, self._others) | (members if is_sound else {})
-        self.listed = list(self._members)  # Those that are required come first.
-        self.keys = [key for key in self.listed if self._members[key] is not False]
-        # A model that may add members invents them, so it may only where the schema says so.
-        is_listed = self.is_plain and "properties" in top
-        self.is_open = top.get("additionalProperties", not is_listed) is not False
-        self.whole = self._root if "type" in self._root else {"type": "object", **self._root}
-        if is_listed and "$ref" not in self._root and set(self.required) <= members.keys():
-            self.whole = {"additionalProperties": False, **self.whole}
-        if self.whole["type"] != "object":
-            self.whole = {"type": "object", "allOf": [self.standalone(self._root)]}
-            self.whole["$defs"] = self.whole["allOf"][0].get("$defs", {})
+    def __init__(self, schema: JsonSchema, rigour: Rigour = Rigour.ALL) -> None:
+        self.whole = enforceable(schema, rigour, _as_arguments(schema))
+        self._rigour = rigour
+        self._values: dict[str, Value] = {}
 
-    def value(self, key: str | None) -> "Value":
-        """The parameter of this name, or any that the schema does not list."""
-        listed = key if key in self._members else None
-        if listed not in self._values:
-            schema = self._others if listed is None else self._members[listed]
-            self._values[listed] = Value(schema, self)
-        return self._values[listed]
+    @functools.cached_property
+    def _branches(self) -> list[Schema]:
+        top = {word: rule for word, rule in self.whole.items() if word != "$defs"}
+        return self.branches(top)
 
-    def allows(self, arguments: Any) -> bool:
-        """Raises ValueError if the schema cannot be checked."""
-        try:
-            validator = jsonschema_rs.Draft202012Validator(
-                self._root, validate_formats=True, retriever=_refuse
-            )
-        except jsonschema_rs.ReferencingError as error:
-            raise ValueError(error) from None
-        return validator.is_valid(arguments)
+    @functools.cached_property
+    def variants(self) -> list["Members"]:
+        """The sets of arguments that the schema allows. Many are taken together, as one."""
+        if len(self._branches) > _MOST_VARIANTS:
+            return [self.any_variant]
+        variants = [Members([branch], self) for branch in self._branches]
+        return [each for each in variants if set(each.required) <= set(each.keys)]
+
+    @functools.cached_property
+    def any_variant(self) -> "Members":
+        return Members(self._branches or [{}], self)
+
+    def value(self, schema: Any) -> "Value":
+        if (key := json.dumps(schema)) not in self._values:
+            # Intersections are what leave a parameter with no value, and finding that out is slow.
+            is_doubtful = self._rigour > Rigour.ALL or len(self._branches) > 1
+            is_empty = is_doubtful and has_no_value(self.standalone(schema))
+            self._values[key] = Value(False if is_empty else schema, self)
+        return self._values[key]
 
     def standalone(self, part: Any) -> Schema:
         """A part of the schema, with all that it refers to."""
-        moved: Schema = rewrite({"allOf": [part]}, _pointing_into_defs)
-        if moved != {"allOf": [part]}:
-            moved["$defs"] = {"root": rewrite(self._root, _pointing_into_defs)}
-        return moved
+        every, defs = self.whole["$defs"], dict[str, Any]()
+        pending = [part]
+        while pending:
+            for name in _REFERENCE.findall(json.dumps(pending.pop())):
+                if name in every and name not in defs:
+                    pending.append(defs.setdefault(name, every[name]))
+        return {"allOf": [part], "$defs": defs}
 
     def branches(self, schema: Any) -> list[Schema]:
-        """The alternatives that a schema allows, each with one type."""
+        """The alternatives that a schema allows, or one that allows all if they are too many."""
         found: list[Schema] = []
-        pending = [schema]
-        for _ in range(_MOST_BRANCHES):
+        pending: list[tuple[Schema, list[Any]]] = [({}, [schema])]
+        for _ in range(_MOST_STEPS):
             if not pending:
                 return found
-            each = pending.pop()
-            if each is False:
+            merged, parts = pending.pop()
+            if not parts:
+                found.append(merged)
                 continue
-            each = _merged(each, {})
-            if (alternatives := self._alternatives(each)) is None:
-                found.append(each)
-            else:
-                pending += reversed(alternatives)
-        raise Unenforceable("it has too many alternatives")
+            part, *rest = parts
+            if part is True:
+                pending.append((merged, rest))
+            elif part is not False and types_of(merged := _merged(merged, part)):
+                rest = [*part.get("allOf", ()), *rest]
+                if "$ref" in part:
+                    rest.insert(0, self.whole["$defs"][part["$ref"].removeprefix(DEFS)])
+                pending += [(merged, [one, *rest]) for one in reversed(part.get("anyOf", [True]))]
+        return [{}]
 
-    def _alternatives(self, schema: Schema) -> list[Any] | None:
-        """The schema with one choice in it unfolded, or None if it has none."""
-        for word in ("$ref", "allOf", "anyOf", "oneOf"):
-            if word in schema:
-                rest = {key: rule for key, rule in schema.items() if key != word}
-                parts = [self._resolve(schema[word])] if word == "$ref" else schema[word]
-                if not isinstance(parts, list):
-                    raise Unenforceable(f"{word} must be an array")
-                if word == "allOf":
-                    return [
-                        functools.reduce(lambda merged, part: _merged(part, merged), parts, rest)
-                    ]
-                return [_merged(part, rest) for part in parts if part is not False]
-        kinds = schema.get("type", list(_TYPES))
-        return [{**schema, "type": kind} for kind in kinds] if isinstance(kinds, list) else None
 
-    def _resolve(self, reference: Any) -> Any:
-        try:
-            return self._resolver.lookup(reference).contents
-        except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError):
-            raise Unenforceable(f"{str(reference)[:80]!r} is not part of it") from None
+class Members:
+    """The arguments that one or more branches of a schema allow."""
+
+    def __init__(self, branches: list[Schema], parameters: Parameters) -> None:
+        needed = [each.get("required", []) for each in branches]
+        self.required = [key for key in needed[0] if all(key in each for each in needed)]
+        names = (key for each in branches for key in each.get("properties", ()))
+        self.listed = list(dict.fromkeys([*self.required, *names]))
+        self._values = {
+            key: parameters.value(_any_of([_member(each, key) for each in branches]))
+            for key in [*self.listed, None]
+        }
+        #: Those that can be written. The required ones come first.
+        self.keys = [key for key in self.listed if self._values[key].is_possible]
+        self.is_open = self._values[None].is_possible
+
+    def value(self, key: str | None) -> "Value":
+        """The parameter of this name, or any that the schema does not list."""
+        return self._values.get(key) or self._values[None]
 
 
 class Value:
     """One parameter, which is written bare if it is a string and as JSON if not."""
 
     def __init__(self, schema: Any, parameters: Parameters) -> None:
-        self.problem = ""
-        try:
-            branches = parameters.branches(schema)
-        except Unenforceable as error:
-            self.problem, branches = str(error), parameters.branches({})
-        branches = [branch for branch in branches if _has_values(branch)]
-        self.strings = [branch for branch in branches if branch["type"] == "string"]
-        others = [branch for branch in branches if branch["type"] != "string"]
-        if any(branch.keys() & _COMBINERS for branch in self.strings):
-            self.problem = "not and if cannot be enforced on a string"
-        elif self.strings and len(branches) > 1 and _overlaps(parameters.standalone(schema)):
-            self.problem = "the branches of a oneOf overlap"
+        branches = parameters.branches(schema)
+        self.strings = [each for each in branches if _allows(each, is_string=True)]
+        self._others = [each for each in branches if _allows(each, is_string=False)]
+        self.is_possible = bool(self.strings or self._others)
         self.json: Schema | None = None
-        if others:
-            self.json = parameters.standalone({"anyOf": others} if self.strings else schema)
+        if self._others:
+            part = {"allOf": [schema, {"type": _NOT_STRINGS}]} if self.strings else schema
+            self.json = parameters.standalone(part)
 
     def to_json(self, written: str) -> str:
         text = PYTHON_WORDS.get(written.strip(), written.strip())
@@ -159,73 +140,97 @@ class Value:
         return json.dumps(written, ensure_ascii=False)
 
     def allows(self, text: str) -> bool:
-        """Whether this JSON is one of the values that are not strings."""
+        """Whether this JSON looks like one of the values that are not strings."""
         return self._is_valid(json.loads(text))
 
     @functools.cached_property
     def _is_valid(self) -> Callable[[Any], bool]:
-        try:
-            return jsonschema_rs.Draft202012Validator(
-                self.json or False, retriever=_refuse
-            ).is_valid
-        except (ValueError, jsonschema_rs.ReferencingError):
-            return lambda value: not isinstance(value, str)
+        outline = {"type": _NOT_STRINGS, "anyOf": [*map(_outline, self._others), False]}
+        return jsonschema_rs.Draft202012Validator(outline).is_valid
 
 
-def listed_values(schema: Schema) -> list[Any] | None:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else None
+def _as_arguments(schema: JsonSchema) -> Schema:
+    """The schema's root, held to objects."""
+    logic = Logic(schema.defs)
+    root = logic.resolved(schema.root)
+    if "object" not in types_of(root):
+        return {"allOf": [False]}
+    root = {"type": "object", **root} | {"type": "object"}
+    # A model that may add members invents them, so it may only where the schema says so.
+    parts = list(logic.in_place(root))
+    listed = {name for each in parts for name in each.get("properties", ())}
+    is_listed = any("properties" in each for each in logic.in_place(root, only_certain=True))
+    wants_others = any(
+        each.keys() & {"patternProperties", "propertyNames"}
+        or each.get("minProperties", 0) > len(listed)
+        or not listed.issuperset(each.get("required", ()))
+        for each in parts
+    )
+    return {"unevaluatedProperties": False, **root} if is_listed and not wants_others else root
 
 
-def _has_values(branch: Schema) -> bool:
-    """False for what `enum` alone leaves of a type, which decides whether a value is a string."""
+def _any_of(schemas: list[Any]) -> Any:
+    distinct = list({json.dumps(each): each for each in schemas}.values())
+    return distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+
+
+def _both(one: Any, other: Any) -> Any:
+    return other if one is True else one if other is True else {"allOf": [one, other]}
+
+
+def _member(branch: Schema, key: str | None) -> Any:
+    if key in branch.get("properties", ()):
+        return branch["properties"][key]
+    by_pattern = branch.get("patternProperties", {}).values()
+    return _any_of([*by_pattern, branch.get("additionalProperties", True)])
+
+
+def _merged(merged: Schema, part: Schema) -> Schema:
+    """The keywords of both, but for the choices and references in `part`."""
+    both = {word: rule for word, rule in part.items() if word not in ("$ref", "allOf", "anyOf")}
+    both |= merged
+    for word in part.keys() & merged.keys() & {*BOUNDS, *COUNTS}:
+        both[word] = (max if "min" in word.lower() else min)(merged[word], part[word])
+    ours, theirs = ({*types_of(each)} for each in (merged, part))
+    for kinds in (ours, theirs):
+        kinds |= {"integer"} if "number" in kinds else set()
+    both["type"] = sorted(ours & theirs)
+    if (values := listed_values(part)) is not None:
+        earlier = listed_values(merged)
+        allowed = set(map(json.dumps, values if earlier is None else earlier))
+        both.pop("const", None)
+        both["enum"] = [each for each in values if json.dumps(each) in allowed]
+    if "pattern" in part:
+        both["patterns"] = [*merged.get("patterns", ()), part["pattern"]]
+    if "required" in part:
+        both["required"] = list(dict.fromkeys([*merged.get("required", ()), *part["required"]]))
+    if part.keys() & {"properties", "additionalProperties", "patternProperties"}:
+        names = [*merged.get("properties", ()), *part.get("properties", ())]
+        both["properties"] = {n: _both(_member(merged, n), _member(part, n)) for n in names}
+        both["additionalProperties"] = _both(_member(merged, None), _member(part, None))
+        both.pop("patternProperties", None)
+    return both
+
+
+def _allows(branch: Schema, is_string: bool) -> bool:
+    """Whether the branch allows some string, or else something that is not one."""
     values = listed_values(branch)
-    is_string = branch["type"] == "string"
-    return values is None or any(isinstance(value, str) == is_string for value in values)
+    return any((kind == "string") == is_string for kind in types_of(branch)) and (
+        values is None or any(isinstance(value, str) == is_string for value in values)
+    )
 
 
-def _overlaps(schema: Schema) -> bool:
-    """Whether a value may fit two branches of a `oneOf`, which `branches` takes for `anyOf`."""
-    return '"oneOf"' in json.dumps(schema) and "oneOf" in _complaint_about(schema)
-
-
-def _complaint_about(schema: Schema) -> str:
-    return LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
-
-
-def _merged(schema: Any, rest: Schema) -> Schema:
-    if schema is True:
-        return rest
+def _outline(schema: Any) -> Any:
+    """Without the patterns and references that can make a check take long."""
     if not isinstance(schema, dict):
-        raise Unenforceable("a schema must be an object")
-    for word in (schema.keys() & rest.keys()) - _ANNOTATIONS:
-        if schema[word] != rest[word]:
-            raise Unenforceable(f"it gives {word} twice for one value")
-    return {**rest, **schema}
-
-
-def _without_hints(schema: Schema) -> Keywords:
-    """Tools are often described loosely, so whatever binds nothing is left out."""
-    for word, rule in binding_keywords(schema):
-        is_hint = (
-            word in ("$schema", "$id", "x-guidance")
-            or word in _ANNOTATIONS
-            or (rule is None and word != "const")
-            or (word == "format" and not _is_known_format(str(rule)[:40]))
-        )
-        if not is_hint:
-            yield word, rule
-
-
-@functools.lru_cache(maxsize=64)
-def _is_known_format(name: str) -> bool:
-    return not _complaint_about({"type": "string", "format": name})
-
-
-def _pointing_into_defs(schema: Schema) -> Keywords:
-    for word, rule in schema.items():
-        is_local = word == "$ref" and isinstance(rule, str) and rule.startswith("#")
-        yield word, "#/$defs/root" + rule[1:] if is_local else rule
+        return schema
+    outline = {word: rule for word, rule in schema.items() if word in _QUICK_TO_CHECK}
+    for word in schema.keys() & {"allOf", "anyOf"}:
+        outline[word] = list(map(_outline, schema[word]))
+    if "items" in schema and "prefixItems" not in schema:
+        outline["items"] = _outline(schema["items"])
+    members = schema.get("properties", {}).items()
+    return outline | {"properties": {name: _outline(each) for name, each in members}}
 
 
 def _refuse(name: str) -> NoReturn:

@@ -7,6 +7,7 @@ from typing import Any
 from tokenweir.engine.chat.fields import map_text, optional, required
 from tokenweir.engine.chat.schemas import Parameters
 from tokenweir.engine.foreign_fields import unsupported
+from tokenweir.engine.grammar.json_schemas import JsonSchema
 from tokenweir.engine.llama.vocabulary import well_formed
 from tokenweir.util.errors import Reject
 
@@ -26,8 +27,12 @@ class Tool:
         return {"type": "function", "function": function}
 
     @functools.cached_property
+    def json_schema(self) -> JsonSchema:
+        return JsonSchema(self.schema)
+
+    @functools.cached_property
     def parameters(self) -> Parameters:
-        return Parameters(self.schema)
+        return Parameters(self.json_schema)
 
 
 @dataclass(frozen=True)

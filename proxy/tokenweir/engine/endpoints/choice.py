@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tokenweir.engine.chat import Turn
-from tokenweir.engine.chat.strict import StrictCalls
 from tokenweir.engine.endpoints.detokenizer import TextStream
 from tokenweir.engine.endpoints.line_limits import LineLimits
 from tokenweir.engine.llama.vocabulary import Vocabulary
@@ -62,9 +61,6 @@ class Choice:
         self._text = text
         self._spelt = turn.spelt if turn else frozenset()
         self._reader = turn.new_reader() if turn else None
-        tools = turn.plan.tools if turn else {}
-        has_strict = any(tool.is_strict for tool in tools.values())
-        self._strict = StrictCalls(tools) if has_strict else None
         self._offset = self._sent_up_to = offset
         self._unsent: list[Scored] = []
         self._stop_tokens = stop_tokens
@@ -115,10 +111,6 @@ class Choice:
         if reason:
             deltas = deltas + self._reader.finish(cut=reason == "length")
         called = self._reader.finish_reason if reason == "stop" else None
-        if self._strict:
-            self._strict.note(deltas)
-            if called == "tool_calls":
-                self._strict.check()
         return Part(self.index, deltas, scored, called or reason)
 
     def _release_scores(self, text: str, everything: bool) -> Sequence[Scored]:

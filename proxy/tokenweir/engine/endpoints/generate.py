@@ -26,7 +26,7 @@ from tokenweir.engine.endpoints.request import Request, StreamOptions, read_requ
 from tokenweir.engine.endpoints.sampler_order import sampler_order
 from tokenweir.engine.endpoints.tokenize import Tokenizer
 from tokenweir.engine.foreign_fields import unsupported
-from tokenweir.engine.grammar.constraints import constraint_in
+from tokenweir.engine.grammar.constraints import compiled, constraint_in
 from tokenweir.engine.grammar.matcher import Grammars, refuse_if_too_intricate
 from tokenweir.engine.images.vision import Vision
 from tokenweir.engine.llama.adapters import Adapter
@@ -118,9 +118,8 @@ class Generator:
         request.check()
         grammar = guide = turn = None
         if constraint := constraint_in(body):
-            refuse_if_too_intricate(constraint.grammar, constraint.param)
+            constraint, guide = compiled(constraint, self._grammars)
             grammar = json.dumps({"grammars": [constraint.grammar]})
-            guide = self._grammars.compile(grammar, constraint.param, constraint.is_spelt_out)
         if endpoint == "chat":
             messages = body.get("messages")
             if isinstance(messages, list) and len(messages) > self.layout.context:
@@ -155,7 +154,8 @@ class Generator:
         sampling = self._sampling(request, sampler_order(body))
         is_native = endpoint in ("native", "infill")
         adapter = self._adapters.get(str(body.get("model", "")))
-        return Order(request, prompts, sampling, guide, turn, predicted, is_native, adapter)
+        schema = constraint.schema if constraint else None
+        return Order(request, prompts, sampling, guide, turn, predicted, is_native, adapter, schema)
 
     def _with_images(self, turn: Turn, salt: str | None) -> Prompt:
         self._prompts.check_size(turn.prompt, "messages")
@@ -246,9 +246,10 @@ class Generator:
 
 def _chat(model: Model) -> Chat:
     source = model.metadata("tokenizer.chat_template")
+    for_tools = model.metadata("tokenizer.chat_template.tool_use")
     if override := model.options.chat_template:
-        source = override.read_text(encoding="utf-8-sig", errors="replace")
-    chat = Chat(source, model.vocabulary, model.options.chat_template_kwargs)
+        source, for_tools = override.read_text(encoding="utf-8-sig", errors="replace"), None
+    chat = Chat(source, model.vocabulary, model.options.chat_template_kwargs, for_tools)
     if override and chat.problem:
         raise StartupError(f"{override}: {chat.problem}")
     return chat

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenweir.engine.chat import Turn
+from tokenweir.engine.chat.reply_check import ReplyCheck
 from tokenweir.engine.clients import Client
 from tokenweir.engine.endpoints.choice import Choice, Part, echo_scores
 from tokenweir.engine.endpoints.detokenizer import TextStream
@@ -17,6 +18,7 @@ from tokenweir.engine.endpoints.line_limits import LineLimits
 from tokenweir.engine.endpoints.prediction import count_accepted
 from tokenweir.engine.endpoints.prompts import Prompt
 from tokenweir.engine.endpoints.request import Request
+from tokenweir.engine.grammar.json_schemas import JsonSchema
 from tokenweir.engine.grammar.matcher import Guide
 from tokenweir.engine.llama.adapters import Adapter
 from tokenweir.engine.llama.context import Layout
@@ -40,6 +42,8 @@ class Order:
     #: Whether it is answered in llama.cpp's own shape.
     is_native: bool = False
     adapter: Adapter | None = None
+    #: What a finished answer must fit.
+    schema: JsonSchema | None = None
 
 
 class Generation:
@@ -66,6 +70,7 @@ class Generation:
         self._salt = object() if request.cache_prompt is False else salt
         self._inbox: asyncio.Queue[tuple[int, Progress]] = asyncio.Queue()
         self._under_way: dict[int, tuple[Choice, Job]] = {}
+        self._checks: dict[int, ReplyCheck] = {}
         self._unheard: set[int] = set()
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in order.prompts)
         self._completion_tokens = self._cached_tokens = 0
@@ -107,6 +112,13 @@ class Generation:
         else:
             part = choice.take(job, progress)
         self._completion_tokens += choice.generated - counted
+        if check := self._checks.get(index):
+            check.note(part.deltas)
+            if part.finish_reason:
+                job.abandoned = True
+                del self._checks[index]
+            if part.finish_reason in ("stop", "tool_calls"):
+                await self._client.run(check.check)
         if job.prediction is not None and not index:
             self._first_reply += progress.tokens
             if part.finish_reason:
@@ -165,6 +177,8 @@ class Generation:
                 index, self._vocabulary, text, order.turn, offset, self._stop_tokens, lines
             )
             self._under_way[index] = choice, job
+            if check := ReplyCheck.of(order.schema, order.turn.plan if order.turn else None):
+                self._checks[index] = check
             self._unheard.add(index)
             # Editors ask /infill for no tokens, to have the prompt in the cache when they type.
             if job.max_tokens or job.scores_prompt or order.is_native:

@@ -2,13 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 
 from tokenweir.engine.grammar import lark
-from tokenweir.engine.grammar.json_schemas import exact_keywords, rewrite
+from tokenweir.engine.grammar.enforceable import Rigour, enforceable, why_not
+from tokenweir.engine.grammar.json_schemas import JsonSchema
+from tokenweir.engine.grammar.matcher import Grammars, Guide, refuse_if_too_intricate
+from tokenweir.engine.grammar.validation import problem_with
 from tokenweir.util.errors import Reject
 
 Grammar = dict[str, Any]
@@ -22,26 +25,42 @@ class Constraint(NamedTuple):
     #: The field that it came in.
     param: str
     grammar: Grammar
+    #: What the finished answer is checked against, if the constraint is a JSON Schema.
+    schema: JsonSchema | None = None
+
+    def attempts(self) -> Iterator["Constraint"]:
+        """This, and then ever looser grammars for the same schema."""
+        yield self
+        if self.schema:
+            options = self.grammar["json_schema"]["x-guidance"]
+            for rigour in list(Rigour)[1:]:
+                yield self._replace(grammar=_json_grammar(self.schema, rigour, options))
 
     @property
     def is_spelt_out(self) -> bool:
         return str(self.grammar.get("lark_grammar")).startswith(lark.SPELT_OUT)
 
 
-def _schema(schema: Any) -> Grammar:
+def _schema(schema: Any) -> JsonSchema:
     if isinstance(schema, str):
         schema = json.loads(schema)
     if not isinstance(schema, dict):
         raise ValueError("it must be a JSON Schema object")
-    # This also replaces any options of the client's, which could switch enforcement off.
-    return {"json_schema": rewrite(schema, exact_keywords) | {"x-guidance": _FIXED_LAYOUT}}
+    return JsonSchema(schema)
+
+
+def _json_grammar(schema: JsonSchema, rigour: Rigour, options: dict[str, Any]) -> Grammar:
+    return {"json_schema": enforceable(schema, rigour) | {"x-guidance": options}}
 
 
 def _blanks(pattern: Any) -> str:
     """llguidance writes whatever this matches, JSON or not. Nor are most of Unicode's blanks."""
     if not _ONLY_BLANKS.fullmatch(_text(pattern)):
         raise ValueError("its whitespace pattern may match only spaces, tabs and line breaks")
-    return str(pattern).replace(r"\s", r"[ \t\r\n]")
+    blanks = str(pattern).replace(r"\s", r"[ \t\r\n]")
+    if problem := LLMatcher.validate_grammar(LLMatcher.grammar_from_regex(blanks)):
+        raise ValueError(f"its whitespace pattern is malformed: {problem}")
+    return blanks
 
 
 def _regex(pattern: Any) -> Grammar:
@@ -60,7 +79,7 @@ def _grammar(source: Any) -> Grammar:
     return {"lark_grammar": lark.from_gbnf(source) if lark.is_gbnf(_text(source)) else source}
 
 
-def _response_format(given: Any) -> Grammar:
+def _response_format(given: Any) -> JsonSchema:
     kind = given.get("type") if isinstance(given, dict) else None
     if kind not in ("json_object", "json_schema"):
         raise ValueError("its type must be text, json_object or json_schema")
@@ -72,7 +91,7 @@ def _response_format(given: Any) -> Grammar:
     return _schema({"type": "object"} if schema is None else schema)
 
 
-def _ollama_format(given: Any) -> Grammar:
+def _ollama_format(given: Any) -> JsonSchema:
     return _schema({"type": "object"} if given == "json" else given)
 
 
@@ -82,7 +101,7 @@ def _text(value: Any) -> str:
     return value
 
 
-_READERS: dict[str, Callable[[Any], Grammar]] = {
+_READERS: dict[str, Callable[[Any], Grammar | JsonSchema]] = {
     "response_format": _response_format,
     **dict.fromkeys(("guided_json", "json_schema", "structured_outputs.json"), _schema),
     **dict.fromkeys(("guided_regex", "regex", "structured_outputs.regex"), _regex),
@@ -109,15 +128,45 @@ def constraint_in(body: dict[str, Any]) -> Constraint | None:
             message = f"{param} and {other} both constrain the output; send only one of them"
             raise Reject(message, param=param, code="conflicting_parameters")
     try:
-        grammar = _READERS[param](fields[param])
-        for name in _WHITESPACE if "json_schema" in grammar else ():
-            if fields.get(name) is not None:
-                grammar["json_schema"]["x-guidance"] = {"whitespace_pattern": _blanks(fields[name])}
-        json.dumps(grammar, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
+        read = _READERS[param](fields[param])
+        constraint = (
+            _of_schema(param, read, fields)
+            if isinstance(read, JsonSchema)
+            else Constraint(param, read)
+        )
+        texts = [constraint.grammar, constraint.schema and constraint.schema.whole]
+        json.dumps(texts, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
     except (ValueError, RecursionError) as error:
         message = f"{param} is not valid: {str(error)[:500]}"
         raise Reject(message, param=param, code="invalid_constraint") from None
-    return Constraint(param, grammar)
+    return constraint
+
+
+def _of_schema(param: str, schema: JsonSchema, fields: dict[str, Any]) -> Constraint:
+    refuse_if_too_intricate(schema.whole, param)
+    if problem := problem_with(schema):
+        raise ValueError(problem)
+    options: dict[str, Any] = _FIXED_LAYOUT
+    for name in _WHITESPACE:
+        if fields.get(name) is not None:
+            options = {"whitespace_pattern": _blanks(fields[name])}
+    return Constraint(param, _json_grammar(schema, Rigour.ALL, options), schema)
+
+
+def compiled(constraint: Constraint, grammars: Grammars) -> tuple[Constraint, Guide]:
+    """The constraint with the closest grammar that llguidance can follow, and a guide for that."""
+    for attempt in constraint.attempts():
+        try:
+            refuse_if_too_intricate(attempt.grammar, attempt.param)
+            source = json.dumps({"grammars": [attempt.grammar]})
+            return attempt, grammars.compile(source, attempt.param, attempt.is_spelt_out)
+        except Reject:
+            if constraint.schema is None:
+                raise
+    assert constraint.schema
+    problem = why_not(enforceable(constraint.schema, Rigour.NO_LOGIC))
+    message = f"{constraint.param} cannot be enforced: {problem}"
+    raise Reject(message, param=constraint.param, code="invalid_constraint")
 
 
 def _says_nothing(name: str, value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,6 +23,8 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 # vocabulary. Other grammars keep the lower limit, since it also ends text that is forced for ever.
 _LIMITS_IF_SPELT_OUT = LLParserLimits(verbose_errors=False, step_max_items=1_000_000)
 _LONGEST_REASON = 500
+# llguidance ends some errors with advice on its own options, which no client can set.
+_ADVICE = re.compile(r"[.;,]\s+(?:[Tt]ry|Enable|[Cc]onsider|[Uu]se|[Ss]et) .*", re.DOTALL)
 # llguidance recurses, up to 5 kB at a time, once for each part, and an overflow is fatal. Its time
 # grows with the square of one constraint's parts, and it cannot be interrupted.
 _MOST_PARTS, _MOST_PARTS_OF_TOOLS = 10_000, 50_000
@@ -168,4 +171,6 @@ class Guide:
 
 def _reason(matcher: LLMatcher) -> str:
     reason = matcher.get_error().partition("<backtrace>")[0].removesuffix("<non-verbose/>").strip()
-    return reason.replace("NoExtensionBias", "no text matches it")[:_LONGEST_REASON]
+    return _ADVICE.sub("", reason).replace("NoExtensionBias", "no text matches it")[
+        :_LONGEST_REASON
+    ]

@@ -14,7 +14,7 @@ test: .venv/dev.installed
 
 # Real servers and clients, installed into .tools. Needs npm, micromamba, a browser, and for
 # the agents `unshare` and `ip`.
-INTEROP := llama redis postgres dynamo clients aiperf node agents agent-sdks
+INTEROP := llama redis postgres dynamo clients aiperf node agents agent-sdks geckodriver
 test-interop: .venv/dev.installed $(INTEROP:%=.tools/%.installed) browser
 	$(BIN)/python -m pytest -m 'not granite' tests/interop $(ARGS)
 
@@ -85,12 +85,19 @@ llama: .venv/created
 		--channel conda-forge 'llama.cpp=*=cpu*'
 	@touch $@
 
-# Any Chromium or Chrome on PATH will do, with its driver. Root on Debian gets them installed.
+# Any Chromium or Chrome on PATH will do, with its driver, and any Firefox. Root on Debian gets
+# them installed.
 browser:
-	@command -v chromedriver >/dev/null || { \
+	@{ command -v chromedriver && { command -v firefox-esr || command -v firefox; }; } >/dev/null || { \
 		[ "$$(id -u)" = 0 ] && apt-get update -qq && \
-		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium chromium-driver; \
-	} || { echo "The inspector's tests need Chromium and chromedriver on PATH"; exit 1; }
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+			chromium chromium-driver firefox-esr; \
+	} || { echo "The inspector's tests need Chromium, chromedriver and Firefox on PATH"; exit 1; }
+
+.tools/geckodriver.installed:
+	@mkdir -p .tools
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/geckodriver" --channel conda-forge geckodriver
+	@touch $@
 
 .tools/redis.installed:
 	@mkdir -p .tools

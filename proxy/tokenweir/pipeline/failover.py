@@ -356,6 +356,8 @@ class Failover:
                 self.replica.health.note_error(failure.message)
         elif is_cut:
             self.replica.health.eject(failure.message)
+        if observer := self.forwarder.observer:
+            observer.attempt_failed(self.replica, failure)
         self._note(_FAILED, failure)
         return self._is_repeatable()
 

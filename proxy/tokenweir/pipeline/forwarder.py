@@ -70,7 +70,7 @@ class Forwarder:
         self._keep = keep
         self._config = config
         self._request = request
-        self._observer = observer
+        self.observer = observer
         self.exchange = exchange
         self.body = body
         self.chain = chain
@@ -86,7 +86,7 @@ class Forwarder:
 
     async def attempt(self, replica: Replica, is_unsure: bool, has_fallback: bool) -> Answer:
         """A plugin's answer, or else the replica's, which `receive` takes next."""
-        exchange, observer = self.exchange, self._observer
+        exchange, observer = self.exchange, self.observer
         self.extra_usage = None
         if replica.holds_key:
             for name in headers.CREDENTIALS:
@@ -125,7 +125,7 @@ class Forwarder:
     async def _send(
         self, replica: Replica, has_fallback: bool, target: Target, json: Json
     ) -> UpstreamResponse:
-        exchange, observer = self.exchange, self._observer
+        exchange, observer = self.exchange, self.observer
         if is_large := self.body.size > LARGE:
             await let_streams_run()
         body = self.encode(json)

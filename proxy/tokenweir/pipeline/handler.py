@@ -147,7 +147,8 @@ class RequestHandler:
             await account.open(self._services.hub, self._target)
         hold = self._new_hold()
         needs_model = is_limited or not self._router.is_trivial
-        self._body = body = await read_request(request, exchange, config, hold, needs_model)
+        seen = self._observer.received if self._observer else None
+        self._body = body = await read_request(request, exchange, config, hold, needs_model, seen)
         self._model, self._client_streams = body.model, wants_stream(exchange)
         if self._observer:
             self._observer.read(body)

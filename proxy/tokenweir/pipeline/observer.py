@@ -23,6 +23,9 @@ class Observer:
         """The chain to run in this one's place."""
         return chain
 
+    def received(self, data: bytes, is_whole: bool) -> None:
+        """The body's bytes, before they are parsed. Of an upload, only the first."""
+
     def read(self, body: RequestBody) -> None:
         """The body has been read, and no plugin has had it."""
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,9 +69,14 @@ class RequestBody:
 
 
 async def read_request(
-    request: web.BaseRequest, exchange: Exchange, config: Config, hold: Hold, needs_model: bool
+    request: web.BaseRequest,
+    exchange: Exchange,
+    config: Config,
+    hold: Hold,
+    needs_model: bool,
+    on_bytes: Callable[[bytes, bool], None] | None,
 ) -> RequestBody:
-    """Read the body, and put its JSON in `exchange.body`."""
+    """Read the body, and put its JSON in `exchange.body`. `on_bytes` is `Observer.received`."""
     api = exchange._target.api
     needs_json = api.takes_json
     if not (request.body_exists or needs_json):
@@ -92,6 +98,8 @@ async def read_request(
         pieces = [start]
         # On an inference endpoint, JSON under another content type is still JSON.
         if not needs_json or start.lstrip(b" \t\r\n\xef\xbb\xbf")[:1] not in (b"{", b""):
+            if on_bytes:
+                on_bytes(start, len(start) == reader.length)
             upload = await Upload.begin(reader, start, is_form, needs_model)
             return RequestBody(upload, upload.model or request.query.get("model"), hold)
     pieces = await reader.read_rest(pieces)
@@ -104,6 +112,8 @@ async def read_request(
         if size > MAX_VALUES:
             await _refuse_too_many_values(pieces)
         pieces[:] = [data := b"".join(pieces)]
+        if on_bytes:
+            on_bytes(data, True)
         body, memory = await _parse(data)
         if memory > size and not hold.try_to_grow(memory := memory + least - size):
             del body  # What waits must hold no more than the budget knows of.

@@ -4,7 +4,7 @@ import shlex
 from typing import NamedTuple
 from urllib.parse import quote
 
-from tokenweir.debug.inspector.replay import shown_body, why_not_replayable
+from tokenweir.debug.inspector.replay import shown_body
 from tokenweir.debug.tracing.display import escape_controls
 from tokenweir.debug.tracing.masking import MASK, Masker, is_credential, scheme_of
 from tokenweir.debug.tracing.recording import Recording
@@ -45,6 +45,10 @@ def curl_command(recording: Recording, url: str) -> Curl:
         caveats.append("Set API_KEY to the client's key before you run it.")
     if any(MASK in line for line in lines):
         caveats.append(f"A header has {MASK} in place of a secret.")
+    if recording.summary.parent:
+        caveats.append(
+            "A plugin made this request. From curl, it needs a key and meets that plugin."
+        )
     if room < 0:
         caveats.append("Some headers were too long, and are left out.")
     start = ""
@@ -60,7 +64,8 @@ def curl_command(recording: Recording, url: str) -> Curl:
 
 def _body(recording: Recording, masker: Masker, caveats: list[str]) -> str | None:
     """Quoted for the shell. None if it cannot be given as it was."""
-    if why_not_replayable(recording) or not 0 < len(recording.request.body) <= LARGEST_BODY:
+    is_whole = not recording.is_request_shortened and recording.body_kind != "start"
+    if not is_whole or not 0 < len(recording.request.body) <= LARGEST_BODY:
         return None
     text, is_masked = shown_body(recording, masker, indent=None)
     if recording.body_kind != "json" and ("\ufffd" in text or escape_controls(text) != text):

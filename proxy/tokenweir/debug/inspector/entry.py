@@ -16,7 +16,7 @@ from tokenweir.debug.inspector.turns import (
 )
 from tokenweir.debug.tracing.display import Display, Limits, masked, parsed
 from tokenweir.debug.tracing.masking import Masker
-from tokenweir.debug.tracing.recording import Recording, Said
+from tokenweir.debug.tracing.recording import Note, Recording, Said
 from tokenweir.debug.tracing.render import error_message, render, shown_summary, texts_of
 from tokenweir.util.errors import reports_error
 
@@ -66,7 +66,7 @@ class Entry:
             "preview": _preview(request_turns(masked(body, masker))),
             "is_failure": is_failure,
             "has_late_fault": has_fault,
-            "backends": sorted({n.who for n in notes if n.what in ("gets", "fails")} - {"client"}),
+            "backends": sorted({note.who for note in _attempted(recording, "gets", "fails")}),
             "miss": self.finding and self.finding.cause,
             "previous": self.previous,
         }
@@ -128,13 +128,18 @@ class Entry:
         sides["client"]["api"] = (self.extras or {}).get("api")
         if recording.body_kind in ("other", "start"):
             sides["client"]["raw"] = Display(masker, LIMITS).body(recording.request.body)
-        was_sent = any(note.what == "gets" and note.who != "client" for note in recording.notes)
-        if was_sent and versions:
+        if versions and _attempted(recording, "gets"):
             sent, then = versions[-1], last.recording.versions[-1:] if last else []
             earlier = as_object(parsed(then[0].body)) if then else None
             sides["backend"] = _request(as_object(parsed(sent.body)), earlier, masker)
             sides["backend"]["api"] = sent.endpoint
         return sides
+
+
+def _attempted(recording: Recording, *verbs: str) -> list[Note]:
+    """The backends' steps of these kinds."""
+    attempts = (part for part in recording.parts if part.title.startswith("Attempt"))
+    return [note for part in attempts for note in part.notes if note.what in verbs]
 
 
 def _request(body: Json, last: Json | None, masker: Masker) -> Json:

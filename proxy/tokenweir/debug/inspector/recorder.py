@@ -95,9 +95,14 @@ class Recorder:
         if len(self._running) >= MOST_RUNNING and tell is None:
             self._skipped += 1
             return None
+        masker, asked_by = self._masker(config), None
+        if parent := self._running.get(exchange.parent.id if exchange.parent else ""):
+            # A plugin may copy anything of its parent into a further request.
+            masker, asked_by = parent.tracer.recording.learnt_masker(), parent.tracer.notes[-1].who
         self._running[exchange.id] = observer = TracingObserver(
-            request, exchange, self._masker(config), self._keep, self._has_room
+            request, exchange, masker, self._keep, self._has_room
         )
+        observer.tracer.recording.summary.asked_by = asked_by
         headers = sum(len(name) + len(value) for name, value in request.raw_headers)
         observer.tracer.recording.size += _AN_EXCHANGE + 2 * (headers + len(request.raw_path))
         if tell is not None:

@@ -33,6 +33,8 @@ class Draft:
 
 
 def why_not_replayable(recording: Recording) -> str | None:
+    if recording.summary.parent:
+        return "A plugin made this request. Send the one that it was made for."
     if "Sec-WebSocket-Key" in recording.request.headers:
         return "A WebSocket cannot be sent from here."
     if recording.is_request_shortened or recording.body_kind == "start":

@@ -19,12 +19,15 @@ from tokenweir.debug.tracing.trace import CORE
 from tokenweir.debug.tracing.tracer import HasRoom, Tracer
 from tokenweir.net.headers import Headers, for_client, sendable
 from tokenweir.net.upload import Upload
+from tokenweir.pipeline.failover import ServerError
 from tokenweir.pipeline.observer import Observer
 from tokenweir.pipeline.request_body import RequestBody
 from tokenweir.plugin_host.chain import Chain
 from tokenweir.util.errors import Reject
 
-_MOST_OF_ERROR, _MOST_OF_OTHER = 64 * 1024, 2**20
+_MOST_OF_ERROR = 64 * 1024
+# Of a body that is not JSON: how large a one is kept, and how much of a larger one.
+_MOST_OF_OTHER, _START_OF_OTHER = 2**20, 4096
 _BODY_NOTES: dict[BodyKind, str] = {
     "unread": "its body was not read",
     "other": "its body is not a JSON object",
@@ -50,7 +53,8 @@ class TracingObserver(Observer):
         self._on_end = on_end
         self._hooks = HookTracer(tracer)
         self._is_routed = False
-        self._data: bytes | None = None
+        #: The body's bytes and whether that is all of them, until it is clear what they are.
+        self._data: tuple[bytes, bool] | None = None
         #: The request as each attempt starts from it, and how many versions led to that.
         self._requested = tracer.state, 0
         tracer.begin("Request")
@@ -72,19 +76,29 @@ class TracingObserver(Observer):
         return self._hooks.wrap(chain)
 
     def received(self, data: bytes, is_whole: bool) -> None:
-        self._data = data
-        if data:
-            is_whole = is_whole and len(data) <= _MOST_OF_OTHER
-            self._note_body("other" if is_whole else "start", data[:_MOST_OF_OTHER])
+        self._data = data, is_whole
 
     def read(self, body: RequestBody) -> None:
-        tracer = self.tracer
+        tracer, exchange = self.tracer, self._exchange
         tracer.recording.summary.model = body.model and body.model[:16_000]
-        if body.opaque is None:
-            tracer.state = tracer.request(self._data)
-            self._note_body("json", tracer.state.body)
-            tracer.note_version("client", self._exchange.endpoint, tracer.recording.request.body)
-        self._data = None
+        if exchange.content:  # On a plugin's own path.
+            self._data = exchange.content, True
+        if body.opaque is not None:
+            return self._note_other_body()
+        tracer.state, self._data = tracer.request(self._data[0] if self._data else None), None
+        self._note_body("json", tracer.state.body)
+        return tracer.note_version(self._client, exchange.endpoint, tracer.recording.request.body)
+
+    def _note_other_body(self) -> None:
+        (data, is_whole), self._data = self._data or (b"", True), None
+        if data and is_whole and len(data) <= _MOST_OF_OTHER:
+            self._note_body("other", data)
+        elif data:
+            # Masked now, while a secret that the cut would halve can still be recognised.
+            masker = self.tracer.recording.learnt_masker()
+            masker.learn_fields(text := data[: 2 * _START_OF_OTHER].decode(errors="replace"))
+            cut = max(min(_START_OF_OTHER, len(text) - masker.longest), 0)
+            self._note_body("start", masker.pieces([text[:cut], text[cut:]])[0].encode())
 
     def _note_body(self, kind: BodyKind, data: bytes) -> None:
         recording = self.tracer.recording
@@ -185,6 +199,8 @@ class TracingObserver(Observer):
         if not (notes and notes[-1].verdict):
             notes.append(note := Note(replica.backend_name, "fails"))
             self.tracer.fault(note, error)
+            if isinstance(error, ServerError):
+                note.error = self.tracer.keep(error.event._bytes or error.event._encode())
 
     def asks(self, further: Exchange, plugin: str) -> None:
         self.tracer.add(plugin, "asks", f"a further request to {further.path}").further = further.id
@@ -211,6 +227,7 @@ class TracingObserver(Observer):
 
     def _note_end(self, response: web.StreamResponse | None) -> None:
         tracer, exchange, hooks = self.tracer, self._exchange, self._hooks
+        self._note_other_body()  # If it was refused for not being JSON.
         if tracer.recording.parts[-1].title != "Reply":
             tracer.begin("Reply")
         has_hung_up = exchange.outcome == "cancelled"

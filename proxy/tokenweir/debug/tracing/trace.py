@@ -82,6 +82,8 @@ class Summary:
     estimated: bool = False
     #: For a further request, the id of the one that a plugin asked it for.
     parent: str | None = None
+    #: That plugin's name, where the inspector knows it.
+    asked_by: str | None = None
 
 
 @dataclass

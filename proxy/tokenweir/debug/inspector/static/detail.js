@@ -6,6 +6,7 @@ import { badge, duration, highlighted, html, pluginName, sides, update } from ".
 import { rowContent } from "./list.js";
 import { Steps, messageView } from "./steps.js";
 
+const isClient = (who) => who === "client" || who === "(plugin)";
 const TABS = { conversation: "Conversation", steps: "Steps", json: "JSON" };
 const CAUSES = { moved: "it went to another replica", evicted: "the server had evicted it" };
 
@@ -175,9 +176,9 @@ function facts(summary) {
 }
 
 function problems({ summary, sections, replies, is_shortened }) {
-  const found = sections.flatMap(({ title, steps }) =>
+  const all = sections.flatMap(({ title, steps }) =>
     steps
-      .filter(({ who, verdict }) => who !== "client" && (verdict === "failed" || verdict === "refused"))
+      .filter(({ who, verdict }) => !isClient(who) && (verdict === "failed" || verdict === "refused"))
       .map(({ who, what, verdict, note }) => ({
         kind: verdict === "failed" ? "bad" : "warn",
         who,
@@ -186,6 +187,8 @@ function problems({ summary, sections, replies, is_shortened }) {
         note,
       })),
   );
+  // A stream that breaks is both its attempt's failure and the reply's.
+  const found = all.filter(({ note }, place) => !place || note !== all[place - 1].note || all[place].where);
   const add = (kind, what, note) => found.push({ kind, what, note });
   if (!found.length && replies.client.error) add(summary.outcome === "rejected" ? "warn" : "bad", `The client got ${summary.status}`, replies.client.error);
   if (summary.outcome === "lost") add("bad", "Lost", "The worker that served this request ended before the request did.");
@@ -198,7 +201,7 @@ function problemView({ kind, who, what, where, note }) {
 }
 
 function missView({ cause, text, who, before, after }) {
-  const names = { client: "the client", "(proxy)": "the proxy" };
+  const names = { client: "the client", "(proxy)": "the proxy", "(plugin)": "the plugin that asked" };
   const blame = who ? [names[who] ? html("span", {}, names[who]) : pluginName(who), html("span", {}, "changed the prompt")] : html("span", {}, CAUSES[cause]);
   const title = html("h3", {}, html("span", {}, "Cache miss:"), blame);
   const said = html("p", {}, `${text[0].toUpperCase()}${text.slice(1)}.`);
@@ -211,8 +214,8 @@ function bodies({ sections }) {
   const last = (holds) => steps.findLast(holds)?.message;
   return Object.entries({
     "The client sent": steps[0].message,
-    "The backend got": last(({ who, what }) => who !== "client" && what === "gets"),
+    "The backend got": last(({ who, what }) => !isClient(who) && what === "gets"),
     "The chain received": last(({ what }) => what === "receives"),
-    "The client got": last(({ who, what }) => who === "client" && what !== "sends"),
+    "The client got": last(({ who, what }) => isClient(who) && what !== "sends"),
   }).filter(([, message]) => message);
 }

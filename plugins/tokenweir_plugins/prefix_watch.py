@@ -30,6 +30,7 @@ from tokenweir import (
 log = logging.getLogger("tokenweir")
 _SECRET = "TOKENWEIR_PREFIX_SECRET"
 _MOST_LINES_A_MINUTE = 60
+_MOST_PARTS_AT_HAND = 256
 #: In bytes.
 _HUGE = 2**19
 _Result = TypeVar("_Result")
@@ -59,6 +60,8 @@ class PrefixWatch:
         self._tokens = counter(
             "prefix_recomputed_tokens_total", "Tokens computed again, by cause.", ["key", "cause"]
         )
+        #: For each key, so that a new conversation's system prompt need not be hashed again.
+        self._latest: TTLCache[str, Fingerprint] = TTLCache(128, self.ttl)
         self._lines: TTLCache[tuple[str, int], int] = TTLCache(10_000, 60)
 
     @hookimpl
@@ -82,8 +85,10 @@ class PrefixWatch:
             if last and miss:
                 self._tokens.labels(key, miss.cause).inc(miss.tokens or 0)
                 self._log(exchange, last, miss)
-            earlier = last.fingerprint if last else None
+            earlier = last.fingerprint if last else self._latest.get(key)
             fingerprint = await run(prompt.fingerprint, self._secret, earlier, parting)
+            if len(fingerprint.parts) < _MOST_PARTS_AT_HAND:
+                self._latest[key] = fingerprint
             name, *others = prompt.names
             await store.set(name, _Turn(exchange.id, served, fingerprint), self.ttl)
             for other in others:

@@ -13,8 +13,9 @@ import pytest
 from harness import children_of, eventually
 from running_command import says
 from servers import TOKENWEIR, free_port
+from test_redis import redis  # noqa: F401 (a fixture)
 from tokenweir.util.errors import StartupError
-from usage_kit import AS_A, KEYS, metered, quick, rows_in  # noqa: F401 (fixtures)
+from usage_kit import AS_A, KEYS, metered, quick, rows_in, slow_hundreds  # noqa: F401 (fixtures)
 
 # PostgreSQL refuses to run as root.
 AS_USER = ["unshare", "--map-user=1000"] if os.geteuid() == 0 else []
@@ -112,6 +113,22 @@ async def test_two_machines_share_rows_and_a_budget(serve, postgres, tmp_path):
     total = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["total"]
     assert (total["input_tokens"], total["cost"], total["unpriced"]) == (18, 9, 3)
     assert "ERROR" not in one.server.output + other.server.output
+
+
+async def test_with_redis_a_burst_on_two_machines_stops_at_the_limit(
+    serve,
+    postgres,
+    redis,  # noqa: F811
+    upstream,
+):
+    slow_hundreds(upstream)
+    runs = [await serve(**config(postgres, 1000, redis=redis.url)) for _ in range(2)]
+    burst = await asyncio.gather(*(statuses(runs[n % 2], 1, max_tokens=99) for n in range(30)))
+    assert sorted(burst) == [[200]] * 10 + [[429]] * 20
+    await postgres.rows(30)
+    await asyncio.sleep(1.2)
+    for run in runs:
+        assert (await run.client.get("/usage", headers=AS_A)).json["budgets"][0]["used"] == 1000
 
 
 async def test_an_outage_and_a_restart_during_it_lose_no_row_and_no_budget(serve, postgres):

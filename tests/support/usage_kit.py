@@ -5,7 +5,9 @@ import contextlib
 import time
 
 import pytest
+from aiohttp import web
 
+from harness import completion
 from tokenweir_plugins.usage import books
 from tokenweir_plugins.usage.connections import Address
 from tokenweir_plugins.usage.database import Database, Row
@@ -30,6 +32,14 @@ def metered(proxy, quick):
         return client
 
     return start
+
+
+def slow_hundreds(upstream, pause=0.05):
+    async def handler(_):
+        await asyncio.sleep(pause)
+        return web.json_response(completion(usage={"prompt_tokens": 1, "completion_tokens": 99}))
+
+    upstream.handler = handler
 
 
 def row(moment=None, key="team-a", model="m", tokens=(3, 1, 2), cost=None, outcome="ok", id=None):

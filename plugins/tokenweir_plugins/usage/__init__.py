@@ -71,10 +71,13 @@ class Usage:
     @hookimpl
     async def on_startup(self, store: Store) -> None:
         self._books = await Books.open(self.address, self.folder, store)
+        self._books.starting.append(self._limits_of)
         self._page = Page(self.address, self.zone)
 
     @hookimpl
     def register_routes(self) -> dict[str, Callable[[Exchange], Awaitable[Reply]]]:
+        # All entries have started by now. The first serves the page, with the budgets of them all.
+        self._all_limits, self._books.starting = self._books.starting, []
         return {"GET /usage": self._own_usage, "GET /v1/usage": self._own_usage}
 
     @hookimpl(trylast=True)
@@ -136,17 +139,19 @@ class Usage:
     def on_finish(self, exchange: Exchange) -> Awaitable[None] | None:
         if (tab := exchange.state.get(self._books)) is None:
             # Strangers must not be able to fill the disk.
-            if not _may_cost(exchange) or exchange.status == 401:
+            is_stranger = exchange.key_name is None and exchange.status in (401, 403)
+            if is_stranger or not _may_cost(exchange):
                 return None
             tab = exchange.state[self._books] = _Tab(_model_of(exchange))
         if tab.is_recorded or "dry_run" in exchange.state:
             return None
         tab.is_recorded = True
         price = tab.price or self._price_of(tab.model)
+        key = _storable(exchange.key_name or "")
         about = (
             exchange.id,
-            _storable(exchange.key_name or ""),
-            tab.model,
+            key,
+            self._books.model_name(key, tab.model),
             _storable(exchange.backend.name) if exchange.backend else "",
             exchange.client_endpoint,
             exchange.parent.id if exchange.parent else None,
@@ -191,7 +196,8 @@ class Usage:
     async def _own_usage(self, exchange: Exchange) -> Reply:
         found, key = await self._page.read(exchange), _storable(exchange.key_name or "")
         found["budgets"] = []
-        for limit in (key and self._limits_of(key)) or ():
+        limits = [each for of in self._all_limits for each in (key and of(key)) or ()]
+        for limit in (each for n, each in enumerate(limits) if each not in limits[:n]):
             meter = self._books.meter(key, limit)
             await meter.is_ready.wait()
             await meter.tell(self._books.store)
@@ -209,6 +215,8 @@ class Usage:
 
     @hookimpl
     async def on_shutdown(self) -> None:
+        if self._limits_of in self._books.starting:  # Its config failed to start.
+            self._books.starting.remove(self._limits_of)
         await asyncio.gather(self._page.close(), self._books.close())
 
 

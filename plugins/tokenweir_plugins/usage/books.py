@@ -1,6 +1,7 @@
 """One process's state for one database. Entries of the config share it, and reloads keep it."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 import time
@@ -18,6 +19,7 @@ log = logging.getLogger("tokenweir")
 FLUSH_EVERY, SYNC_EVERY = 0.25, 1.0
 #: A meter that has not been checked against the database for so long is checked before it is used.
 _STALE_AFTER = 5.0
+MOST_MODELS_A_DAY = 500
 _PATIENCE, _STORE_PATIENCE = 1.0, 0.2
 
 
@@ -31,8 +33,12 @@ class Books:
         self.unfinished: set[Callable[[], None]] = set()
         #: The holds of those that have ended, for the next sync to release.
         self.released: list[Hold] = []
+        #: What gives a key's limits, for each entry of the config that is starting.
+        self.starting: list[Callable[[str], list[Limit] | None]] = []
         self._name, self._users = name, 0
         self._meters: dict[str, list[Meter]] = {}
+        self._day = 0
+        self._models: dict[str, set[str]] = {}
         self._noted: dict[str, float] = {}
         self._wanted = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -84,6 +90,14 @@ class Books:
             meter.is_ready.clear()
             self._wanted.set()
         return meter
+
+    def model_name(self, key: str, model: str) -> str:
+        """Clients choose the names, and too many would swell the totals that all keys read."""
+        if (day := int(time.time() // 86400)) != self._day:
+            self._day, self._models = day, collections.defaultdict(set)
+        if len(models := self._models[key]) < MOST_MODELS_A_DAY:
+            models.add(model)
+        return model if model in models else "(other)"
 
     def record(self, row: Row) -> None:
         self.ledger.add(row)

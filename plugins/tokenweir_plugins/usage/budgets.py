@@ -11,7 +11,7 @@ import datetime
 import math
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenweir import Reject, Store
@@ -74,7 +74,7 @@ class Limit:
     unit: Unit
     amount: float
     zone: datetime.tzinfo
-    _period: tuple[int, int] = (0, 0)
+    _period: tuple[int, int] = field(default=(0, 0), compare=False)
 
     def period(self) -> tuple[int, int]:
         """The present one by the clock, which may be set back as well as forward."""

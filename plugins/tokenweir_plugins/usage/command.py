@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import csv
 import json
+import re
 import sys
 from typing import Any
 
@@ -11,6 +12,9 @@ from tokenweir_plugins.usage import Usage
 from tokenweir_plugins.usage.database import Database, Totals
 from tokenweir_plugins.usage.ledger import said
 from tokenweir_plugins.usage.report import read_groups, read_moment, report
+
+_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_NOT_TEXT = re.compile(rf"true|false|({_MONTHS})[a-z]*[-\d ,./]+", re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +67,7 @@ def _csv_cell(column: str, value: Any) -> str:
         return str(value)
     # A spreadsheet would run "=cmd()" as a formula, and make a number or a date of "007" or "1-2".
     # Some split a line at semicolons, and so may find a formula after one.
-    is_word = value[0].isalpha() and value.lower() not in ("true", "false")
+    is_word = value[0].isalpha() and not _NOT_TEXT.fullmatch(value)
     return ("" if is_word else "'") + _printable(value).replace(";", ";'")
 
 
@@ -86,4 +90,4 @@ def _print_table(by: list[str], found: dict[str, Any]) -> None:
         sides = [str.ljust] * len(by) + [str.rjust] * (len(row) - len(by))
         print("  ".join(pad(c, width) for pad, c, width in zip(sides, row, widths, strict=True)))
     if has_cost and total["unpriced"]:
-        print(f"The cost leaves out {total['unpriced']:,} requests whose model had no price.")
+        print(f"Requests whose model had no price: {total['unpriced']:,}")

@@ -8,6 +8,7 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
+import errno
 import hashlib
 import logging
 import threading
@@ -26,6 +27,8 @@ T = TypeVar("T")
 _WRITE_PATIENCE = 0.5
 PATIENCE = 3.0
 MOST_IN_MEMORY = 100_000
+_NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
+_UNUSABLE = ("SQLITE_NOTADB", "SQLITE_READONLY", "SQLITE_READONLY_DIRECTORY")
 
 
 class Blocking:
@@ -77,7 +80,7 @@ class Ledger:
             self.is_up = True
         except Exception as error:
             reason = getattr(error, "sqlite_errorname", "")
-            is_refused = isinstance(error, PermissionError) or reason == "SQLITE_NOTADB"
+            is_refused = getattr(error, "errno", None) in _NOT_ALLOWED or reason in _UNUSABLE
             if is_refused or isinstance(error, NewerFormat):
                 await self.close()
                 raise ValueError(f"cannot use {self.address}: {error}") from None

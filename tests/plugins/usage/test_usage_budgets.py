@@ -7,13 +7,12 @@ import types
 import zoneinfo
 
 import pytest
-from aiohttp import web
 
 from harness import CHAT, REQUEST, completion, eventually
 from tokenweir_plugins import usage
 from tokenweir_plugins.usage import books, budgets
 from tokenweir_plugins.usage.options import period_at
-from usage_kit import AS_A, AS_B, KEYS, database_at, row, rows_in
+from usage_kit import AS_A, AS_B, KEYS, database_at, row, rows_in, slow_hundreds
 
 
 def tokens(limit, per="month"):
@@ -22,14 +21,6 @@ def tokens(limit, per="month"):
 
 async def statuses(client, count):
     return [(await client.chat()).status for _ in range(count)]
-
-
-def slow_hundreds(upstream, pause=0.05):
-    async def handler(_):
-        await asyncio.sleep(pause)
-        return web.json_response(completion(usage={"prompt_tokens": 1, "completion_tokens": 99}))
-
-    upstream.handler = handler
 
 
 async def test_a_spent_budget_says_when_it_renews_and_stops_nothing_else(metered):
@@ -44,6 +35,16 @@ async def test_a_spent_budget_says_when_it_renews_and_stops_nothing_else(metered
     assert (await client.get("/usage")).json["budgets"] == [
         {"per": "day", "unit": "tokens", "limit": 12, "used": 15, "renews": when}
     ]
+
+
+async def test_a_routes_budget_counts_the_keys_other_requests_too(metered):
+    own = [{"usage": {"budgets": tokens(10, "day")}}]
+    routes = [{"model": name, "backend": "up", "plugins": own} for name in "ab"]
+    routes.append({"model": "m", "backend": "up"})
+    client = await metered(budgets=tokens(100), config={"routes": routes})
+    assert [(await client.chat(model=name)).status for name in "ambm"] == [200, 200, 429, 200]
+    shown = (await client.get("/usage")).json["budgets"]
+    assert [(each["limit"], each["used"]) for each in shown] == [(100, 15), (10, 15)]
 
 
 async def test_a_path_that_is_passed_through_is_no_way_round(metered):

@@ -43,7 +43,7 @@ def test_a_file_of_format_1_is_read(stored, command):
         "team-a         3       1  3,000     400     300  0.750000",
         "team-b         1       0     50       0       5  0.000000",
         "total          4       1  3,050     400     305  0.750000",
-        "The cost leaves out 1 requests whose model had no price.",
+        "Requests whose model had no price: 1",
     ]
     assert command("--csv", "--by", "day,model", "--key", "team-a").splitlines()[1:] == [
         "2026-03-01,qwen,2,1,1000,400,100,0.25,0",
@@ -61,12 +61,25 @@ async def test_a_file_of_format_1_is_added_to(stored, metered, db):
 
 
 def test_names_stay_text_in_a_spreadsheet_and_a_terminal(command, db):
-    names = ["=1+1", "+1", "-1", "@a", "\t=a", "007", "1-2", "TRUE", "a;=b", "a,\n=b", "\x1b[2J"]
+    names = [
+        "=1+1",
+        "+1",
+        "-1",
+        "@a",
+        "\t=a",
+        "007",
+        "1-2",
+        "mar-1",
+        "TRUE",
+        "a;=b",
+        "a,\n=b",
+        "\x1b[2J",
+    ]
     with database_at(db) as database:
         database.add([row(model=name) for name in [*names, "qwen"]])
     lines = list(csv.DictReader(command("--csv", "--by", "model").splitlines()))
     unmarked = {line["model"] for line in lines if not line["model"].startswith("'")}
-    assert len(lines) == 12 and unmarked == {"qwen", "a;'=b", "a,\\n=b"}
+    assert len(lines) == 13 and unmarked == {"qwen", "a;'=b", "a,\\n=b"}
     assert "\x1b" not in command("--by", "model")
     assert {*names} < {
         line["model"] for line in json.loads(command("--json", "--by=model"))["data"]

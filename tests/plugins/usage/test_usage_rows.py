@@ -15,9 +15,9 @@ from harness import CHAT, CUT, REQUEST, ROLE, completion, eventually, text
 from servers import TOKENWEIR
 from tokenweir.pipeline import unseen_output
 from tokenweir.util.errors import StartupError
-from tokenweir_plugins.usage import ledger
+from tokenweir_plugins.usage import books, ledger
 from tokenweir_plugins.usage.connections import Sqlite
-from usage_kit import KEYS, database_at, rows_in
+from usage_kit import AS_B, KEYS, database_at, rows_in
 
 PRICES = {"m*": {"input": 2, "cached": 1, "output": 10}}
 
@@ -82,6 +82,9 @@ async def test_a_background_response_is_charged_once_it_ends(metered, upstream, 
 async def test_cache_hits_and_refusals_are_free_and_strangers_leave_no_row(metered, db):
     client = await metered("validate", {"cache": {"when": "always"}}, prices=PRICES)
     assert (await client.post(CHAT, REQUEST, headers={"api-key": "wrong"})).status == 401
+    assert (
+        await client.post(CHAT, REQUEST, headers={"api-key": "", "Origin": "null"})
+    ).status > 400
     await client.get("/v1/models")
     await client.get("/usage")
     for fields in ({}, {}, {"temperature": 9}):
@@ -121,6 +124,16 @@ async def test_an_odd_name_spoils_no_batch(metered, db):
     for model in ("a\0b", "\ud800", "x" * 5000, 7):
         await client.post(CHAT, json.dumps(REQUEST | {"model": model}).encode())
     assert {row.model for row in await rows_in(db, 4)} == {"a?b", "?", "x" * 200, ""}
+
+
+async def test_a_key_cannot_invent_names_without_end(metered, db, monkeypatch):
+    monkeypatch.setattr(books, "MOST_MODELS_A_DAY", 2)
+    client = await metered()
+    for model in "abcda":
+        await client.chat(model=model)
+    await client.post(CHAT, REQUEST, headers=AS_B)
+    models = sorted(row.model for row in await rows_in(db, 6))
+    assert models == ["(other)", "(other)", "a", "a", "b", "m"]
 
 
 async def test_a_locked_database_delays_no_request_and_gets_each_row_once(metered, db):

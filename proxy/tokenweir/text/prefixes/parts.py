@@ -1,5 +1,6 @@
 """A request of any API as the parts that a chat template writes out, in the usual order."""
 
+import functools
 import itertools
 import zlib
 from typing import Any, Literal, NamedTuple
@@ -17,6 +18,8 @@ _UNREAD = frozenset({"cache_control", "type", "status", "annotations", "logprobs
 # Their members have names of the client's choosing, which must not show in a path.
 _OPAQUE = frozenset({"input", "arguments", "action", "operation"})
 _DEEPEST = 6
+# All the names in an object of any API are shorter together. It bounds a path, and what is cached.
+_LONGEST_NAMES = 200
 
 
 class Part(NamedTuple):
@@ -82,18 +85,28 @@ def _part(kind: Kind, path: str, value: Any) -> Part:
     return Part(kind, path, texts, digests, hash(tuple(digests)) & 0xFFFFFFFF)
 
 
+@functools.lru_cache(maxsize=256)
+def _members(names: tuple[str, ...]) -> list[tuple[str, str, bool]]:
+    """Each member that counts, its step in a path, and whether it is taken as one text."""
+    return [
+        (name, f".{name}", name in _OPAQUE) if name.isidentifier() else (name, "", True)
+        for name in sorted(names)
+        if name not in _UNREAD
+    ]
+
+
 def _collect(value: Any, path: str, texts: list[tuple[str, str]], depth: int) -> None:
     """Only the strings count, so that "hi" and [{"type": "text", "text": "hi"}] are the same."""
     if not value:
         return
     if type(value) is str:
         texts.append((path, value))
-    elif type(value) is dict and depth:
-        for name in sorted(value):
-            if name not in _UNREAD:
-                is_plain = name.isidentifier() and len(name) < 32
-                deeper = depth - 1 if is_plain and name not in _OPAQUE else 0
-                _collect(value[name], f"{path}.{name}" if is_plain else path, texts, deeper)
+    elif type(value) is dict and depth and len("".join(value)) < _LONGEST_NAMES:
+        for name, step, is_opaque in _members(tuple(value)):
+            if type(member := value[name]) is not str:
+                _collect(member, path + step, texts, 0 if is_opaque else depth - 1)
+            elif member:
+                texts.append((path + step, member))
     elif type(value) is list and depth:
         for position, each in enumerate(value):
             _collect(each, f"{path}[{position}]", texts, depth - 1)

@@ -21,6 +21,8 @@ from servers import TOKENWEIR, TOOLS, find_llama_server, started
 from tokenweir.engine.llama.hardware import cpu_cores
 
 SMALL, LARGE, SLOTS = (320, 80), (4000, 2000), 4
+# Each server's last picture of each size, and the URL that needs llama-server's fields.
+SEEN, LLAMA_SERVER = {}, set()
 
 
 def picture(chance, size):
@@ -44,20 +46,17 @@ async def ask(session, url, content, tokens, adapter=False):
 
 
 async def image(session, url, chance, size, is_repeated):
-    """Seconds. A repeated image is the same in every round, and comes with a new question."""
+    """Seconds. A repeated image was sent before, and comes with a new question."""
     question = {"type": "text", "text": text(chance, 8)}
-    part = SEEN[url, size] if is_repeated else picture(chance, size)
-    SEEN[url, size] = part
-    return await timed(ask(session, url, [part, question], 8))
+    if not (is_repeated and (url, size) in SEEN):
+        SEEN[url, size] = picture(chance, size)
+    return await timed(ask(session, url, [SEEN[url, size], question], 8))
 
 
 async def streams(session, url, chance, adapters, words):
     """Tokens a second."""
     calls = [ask(session, url, text(chance, words), 48, adapter) for adapter in adapters]
     return 48 * len(calls) / await timed(*calls)
-
-
-SEEN, LLAMA_SERVER = {}, set()
 
 
 def with_longest_side(projector, pixels, path):
@@ -90,6 +89,7 @@ def main():
     parser.add_argument("--side", type=int, default=1024, help="0 keeps the projector's own")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--patience", type=float, default=10, help="seconds a load and server")
+    parser.add_argument("--seed", default="", help="for other pictures and texts")
     parser.add_argument("--only", default="", help="the loads that have this in their names")
     arguments = parser.parse_args()
     loads = {}

@@ -1,9 +1,12 @@
 """The settings that name a projector or an adapter."""
 
+import os
+
 import pytest
 
 from tokenweir.config.engine import AdapterOptions
 from tokenweir.config.load import load_config
+from tokenweir.hub.hosted_engine import identity_of
 from tokenweir.util.errors import StartupError
 
 
@@ -24,6 +27,13 @@ def test_files_are_found_from_the_configs_folder(tmp_path):
         "a": AdapterOptions(path),
         "b": AdapterOptions("hf:o/r/b.gguf", 0.5),
     }
+
+
+@pytest.mark.parametrize("settings", ["mmproj: a.gguf", "adapters: {a: a.gguf}"])
+def test_a_reload_notices_a_file_that_was_replaced(tmp_path, settings):
+    before = identity_of(options := loaded(tmp_path, settings))
+    os.utime(tmp_path / "a.gguf", (0, 0))
+    assert identity_of(options) != before
 
 
 @pytest.mark.parametrize("spelling", ["off", "false", "no"])

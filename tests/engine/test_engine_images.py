@@ -8,7 +8,7 @@ import pytest
 from openai import AsyncOpenAI
 
 from harness import client_for
-from random_model import write_random_model
+from random_model import write_changed, write_random_model
 from servers import TOKENWEIR, started
 from tokenweir.config.engine import EngineOptions
 from tokenweir.engine.images.marks import Marks
@@ -150,6 +150,32 @@ def test_a_projector_whose_tokens_the_model_lacks_is_refused(attention_gguf, tmp
     projector = write_projector("idefics3", tmp_path / "mmproj.gguf")
     with pytest.raises(StartupError, match="lacks the tokens that go around an image"):
         Vision(Model(attention_gguf, EngineOptions("", mmproj=str(projector))))
+
+
+async def test_a_tile_that_needs_one_step_gets_one_that_is_large_enough(proxy, tmp_path):
+    path = write_vision_model("non-causal", tmp_path)
+    larger = {
+        "clip.vision.image_size": lambda side: 5 * side,
+        "v.position_embd.weight": lambda rows: rows.repeat(25, axis=0),
+    }
+    projector = write_changed(tmp_path / "mmproj-F32.gguf", tmp_path / "larger.gguf", larger)
+    local = {"model": str(path), "mmproj": str(projector), "threads": 1}
+    client = await proxy([], backends={"local": local})
+    reply = await client.chat(messages=[asking(A, "?")], max_tokens=1)
+    assert reply.json["usage"]["prompt_tokens"] > 400
+
+
+async def test_a_template_that_takes_only_lists_of_parts(proxy, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
+        "{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %};{% endfor %}"
+    )
+    local = {"model": str(write_vision_model("grid", tmp_path)), "chat_template": str(template)}
+    client = await proxy([], backends={"local": local})
+    messages = [{"role": "system", "content": "rule"}, asking(A, "what?")]
+    shown = await client.post("/apply-template", {"messages": messages})
+    assert shown.json["prompt"] == "system:rule;user:<__media__>what?;"
 
 
 async def test_a_build_without_libmtmd_serves_text_and_says_what_is_missing(tmp_path):

@@ -9,16 +9,19 @@ import numpy as np
 import pytest
 from llama_cpp import mtmd_cpp
 
+from head_model import CYCLE, write_head_model
 from odd_models import words
+from random_model import write_random_adapter
 from scheduler_bench import Bench
 from tokenweir.config.engine import EngineOptions
 from tokenweir.engine.images.marks import Marks
 from tokenweir.engine.images.vision import Vision
+from tokenweir.engine.llama.adapters import Adapter, use_adapter
 from tokenweir.engine.llama.context import Context, Layout
 from tokenweir.engine.llama.model import Model
-from tokenweir.engine.scheduling import host_cache, image_encoder
+from tokenweir.engine.scheduling import adapter_turns, host_cache, image_encoder, watchdog
 from tokenweir.engine.scheduling.sampling import Sampling
-from vision_models import KINDS, noise, part_of, write_vision_model
+from vision_models import KINDS, noise, part_of, write_projector, write_vision_model
 
 A, B, LENGTH = noise(1), noise(2), 8
 
@@ -44,9 +47,10 @@ class Seeing(NamedTuple):
         assert bench.replies[job] == self.expected(parts)
         return job
 
-    def expected(self, parts, length=LENGTH):
+    def expected(self, parts, length=LENGTH, adapter=None):
         """By llama.cpp's own loop over a prompt's chunks, in a context of its own."""
         context = Context(self.model, Layout(2048, 2048, 1, 512, 1))
+        use_adapter(context.handle, adapter)
         images = [each for each in parts if not isinstance(each, str)]
         text = "".join(p if isinstance(p, str) else "<__media__>" for p in parts).encode()
         pixels = [np.ctypeslib.as_ctypes(np.array(each).ravel()) for each in images]
@@ -212,3 +216,48 @@ def test_drafts_after_an_image_change_nothing(seeing):
     bench.finish()
     assert bench.replies[job] == expected
     assert bench.scheduler.figures()["accepted_draft_tokens"]
+
+
+def test_an_image_is_computed_with_its_own_requests_adapter(seeing, tmp_path, monkeypatch):
+    monkeypatch.setattr(adapter_turns, "_TURN_SECONDS", 0)
+    path = write_random_adapter(seeing.model.path, tmp_path / "adapter.gguf")
+    adapters, parts = [Adapter("tuned", path, 1, seeing.model), None], ["see", A, "?"]
+    bench = seeing.bench()
+    for adapter in adapters:
+        seeing.submit(bench, parts, 30, adapter=adapter, salt=adapter)
+    tuned, plain = bench.finish()
+    assert [tuned, plain] == [seeing.expected(parts, 30, each) for each in adapters]
+    assert tuned != plain
+
+
+def test_a_long_encoding_is_not_taken_for_a_hang(seeing, monkeypatch):
+    monkeypatch.setattr(image_encoder, "_SLICE_SECONDS", 0)
+    monkeypatch.setattr(watchdog, "_STEP_TICKS", 2)
+    bench, encode, stuck = seeing.bench(), seeing.vision.projector.encode, []
+
+    def ticking(tile, pause):
+        def pausing():
+            bench.scheduler.watchdog.tick()
+            stuck.append(bench.scheduler.watchdog.is_stuck)
+            return pause()
+
+        return encode(tile, pausing)
+
+    monkeypatch.setattr(seeing.vision.projector, "encode", ticking)
+    seeing.submit(bench, [A, "?"])
+    bench.finish()
+    assert len(stuck) > 4
+    assert not any(stuck)
+
+
+def test_a_models_own_head_drafts_after_an_image(tmp_path):
+    """As Qwen 3.5 is: hybrid, with M-RoPE and a head."""
+    write_projector("qwen2vl_merger", tmp_path / "mmproj.gguf")
+    path = write_head_model(tmp_path / "model.gguf")
+    model = Model(path, EngineOptions(str(path), kv_type="f32", threads=1))
+    vision, marks = Vision(model), Marks()
+    tokens, spans = vision.tokenize(marks, f"see{marks.add(part_of(A), '')}", None)
+    bench = Bench(model, False, drafts=True, draft_model=model, projector=vision.projector)
+    bench.submit([*tokens, CYCLE[0]], 30, images=spans)
+    assert bench.finish() == [CYCLE[1:31]]
+    assert bench.speculation.accepted["head"] > 15

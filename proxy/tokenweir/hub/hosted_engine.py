@@ -37,7 +37,7 @@ def identity_of(options: Runnable) -> str:
         max_queue=None,
         shared_cache=False,
     )
-    files = [Path(each) for each in (options.model, options.chat_template) if each]
+    files = [Path(each) for each in (options.model, *options.files)]
     return repr((fixed, [file.stat().st_mtime_ns for file in files if file.exists()]))
 
 

@@ -220,6 +220,7 @@ def _random_schema(chance, depth):
         [
             *({word: [one, two]} for word in ("allOf", "anyOf", "oneOf")),
             *({word: one} for word in ("not", "items", "contains", "additionalProperties")),
+            {"oneOf": [one]},
             {"if": one, "then": two, "else": three},
             {"properties": {"a": one}, "dependentSchemas": {"a": two}},
         ]
@@ -232,5 +233,6 @@ def test_the_grammar_rules_out_no_valid_value_of_random_schemas():
         schema = holding(_random_schema(chance, 3))
         valid = [{"a": each} for each in _VALUES if jsonschema_rs.is_valid(schema, {"a": each})]
         if valid:
-            held = Held(schema, "format")
+            held, tagged = Held(schema, "format"), Held(schema, "xml tool")
+            assert {"a": None} not in valid or tagged.allows({"a": None}), schema
             assert [each for each in valid if not held.allows(each)] == [], schema

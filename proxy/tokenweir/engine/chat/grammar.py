@@ -213,6 +213,8 @@ class _Writer:
         ways = []
         padding, close = literal(tags.padding), (tags.padding + tags.close,)
         if strings:
+            # A string that begins as one of these does would keep the lexer from reading it.
+            strings += [literal(text) for text in PYTHON_WORDS.values() if value.allows(text)]
             unclosed = f"~({_ANY} {literal(tags.close)} {_ANY})"
             text = f"{padding} ({_either(strings)} & {unclosed})"
             # As one lexeme with what follows, as the lexer does not go back to end the value.

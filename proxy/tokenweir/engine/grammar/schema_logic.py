@@ -100,9 +100,10 @@ class Logic:
         return [[name for name in each if name in tags] for each in values]
 
     def exclusions(self, branches: list[Any]) -> Any:
-        """Demands that at most one of these fits, if they are few and say only what is present."""
+        """Demands that at most one of these fits, if they are few and each requires something."""
         resolved = [self.resolved(each) for each in branches]
-        if len(resolved) > _MOST_EXCLUSIVE_BRANCHES or not all("required" in e for e in resolved):
+        are_few = 1 < len(resolved) <= _MOST_EXCLUSIVE_BRANCHES
+        if not are_few or not all("required" in each for each in resolved):
             return True
         negated = [self._negated(each) for each in resolved]
         return {

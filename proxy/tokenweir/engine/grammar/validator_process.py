@@ -14,7 +14,7 @@ from typing import Any
 
 import jsonschema_rs
 
-_MOST_BYTES = 2**31
+_MOST_BYTES = 2**30
 _LONGEST_WAIT = 30
 # Time is the only limit, since a search that is given up would count as one that found nothing.
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=2**62)
@@ -78,6 +78,7 @@ def _serve() -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         signal.alarm(_LONGEST_WAIT)
         answer = _miss(*given) if task == "validate" else _unusable_pattern(*given)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         signal.alarm(0)
         print(json.dumps(answer), flush=True)
 

@@ -4,7 +4,7 @@ CONFIG ?= config.example.yaml
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run test test-interop test-granite test-lowest lint bench llama browser clean
+.PHONY: run test test-interop test-granite test-vision test-lowest lint bench llama browser clean
 
 run: .venv/embedded.installed
 	$(BIN)/tokenweir serve $(CONFIG) $(ARGS)
@@ -16,15 +16,20 @@ test: .venv/dev.installed
 # the agents `unshare` and `ip`.
 INTEROP := llama redis postgres dynamo clients aiperf node agents agent-sdks geckodriver
 test-interop: .venv/dev.installed $(INTEROP:%=.tools/%.installed) browser
-	$(BIN)/python -m pytest -m 'not granite' tests/interop $(ARGS)
+	$(BIN)/python -m pytest -m 'not granite and not vision' tests/interop $(ARGS)
 
 # The agents and their SDKs on the embedded engine, with a real model that calls tools.
 test-granite: .venv/dev.installed .tools/agents.installed .tools/agent-sdks.installed
 	$(BIN)/python -m pytest -m granite tests/interop $(ARGS)
 
+# A real vision model on drawn pictures, beside llama-server.
+test-vision: .venv/dev.installed .tools/llama.installed .tools/smolvlm.installed
+	$(BIN)/python -m pytest tests/interop/test_vision.py $(ARGS)
+
 # The oldest release that pyproject.toml allows of each library, on tests that use every one.
 LOWEST_TESTS := $(addprefix tests/,$(addsuffix .py,plugins/test_cache plugins/test_otel \
 	plugins/test_validate config/test_config engine/test_engine_guided engine/test_model_sources \
+	engine/test_pictures \
 	pipeline/test_forwarding pipeline/test_keys backends/test_network \
 	backends/test_httptools_connection supervisor/test_operations interop/test_redis \
 	interop/test_postgres))
@@ -38,7 +43,7 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports
 
 PEERS := llama-server python-server nginx vllm-router sglang-router litellm claude-code-router
-bench: .venv/dev.installed $(PEERS:%=.tools/%.installed)
+bench: .venv/dev.installed .tools/smolvlm.installed $(PEERS:%=.tools/%.installed)
 	$(BIN)/python bench/proxy.py
 	$(BIN)/python bench/features.py
 	$(BIN)/python bench/translation.py
@@ -47,6 +52,7 @@ bench: .venv/dev.installed $(PEERS:%=.tools/%.installed)
 	$(BIN)/python bench/scheduler.py
 	$(BIN)/python bench/engine.py
 	$(BIN)/python bench/engine_eviction.py
+	$(BIN)/python bench/engine_images.py
 
 clean:
 	rm -rf .venv .tools dist
@@ -176,6 +182,10 @@ browser:
 	@mkdir -p .tools
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/converter" --channel conda-forge \
 		python=3.11 pytorch-cpu=2.13 transformers=5.17 sentencepiece=0.2
+	@touch $@
+
+.tools/smolvlm.installed: | .venv/dev.installed .tools/converter.installed
+	$(BIN)/python bench/convert_smolvlm.py .tools/converter/bin/python .tools/smolvlm
 	@touch $@
 
 environment = $(PYTHON) -m venv .tools/$(1) && .tools/$(1)/bin/pip install --quiet --no-compile $(2)

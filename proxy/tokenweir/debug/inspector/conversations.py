@@ -12,7 +12,7 @@ from tokenweir.debug.tracing.recording import Recording
 from tokenweir.text.prefixes import CacheMiss, Parting, Prompt, Served
 from tokenweir.text.prefixes.parts import parts_of
 
-_BEFORE, _AFTER = 120, 240
+_BEFORE, _AFTER = 100, 160
 _GAP = "\N{HORIZONTAL ELLIPSIS}"
 #: Who changed a body, and how many times they had done so before.
 _Stage = tuple[str, int]
@@ -108,7 +108,10 @@ def _tool_names(body: dict[str, Any]) -> str:
 
 
 def _excerpt(text: str, at: int) -> str:
-    start, end = max(at - _BEFORE, 0), at + _AFTER
+    """The line with this place, and one on each side."""
+    before = text[max(at - _BEFORE, 0) : at].split("\n")[-2:]
+    after = text[at : at + _AFTER].split("\n")[:2]
+    start, end = at - len("\n".join(before)), at + len("\n".join(after))
     return _GAP * (start > 0) + text[start:end] + _GAP * (end < len(text))
 
 

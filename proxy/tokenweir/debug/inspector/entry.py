@@ -57,7 +57,8 @@ class Entry:
         body = recording.json
         if last := self._find_previous(body, earlier) if api.generates else None:
             self.previous = last.id
-            self.finding = conversations.cache_miss(recording, last.recording)
+            if summary.outcome:
+                self.finding = conversations.cache_miss(recording, last.recording)
         notes = recording.notes
         has_fault = any(note.verdict and note.what == "on_finish" for note in notes)
         is_failure = has_fault or summary.outcome in ("rejected", "failed", "lost")
@@ -65,6 +66,7 @@ class Entry:
             "api": api.endpoint,
             "preview": _preview(request_turns(masked(body, masker))),
             "is_failure": is_failure,
+            "error": _error(recording, masker) if is_failure else None,
             "has_late_fault": has_fault,
             "backends": sorted({note.who for note in _attempted(recording, "gets", "fails")}),
             "miss": self.finding and self.finding.cause,
@@ -106,7 +108,7 @@ class Entry:
     def detail(self) -> Json:
         """All but the request's turns, which do not change while the reply comes."""
         recording = self.recording
-        masker = recording.learnt_masker()
+        self._masker = masker = recording.learnt_masker()
         replies = {
             "client": _reply(recording.reply, recording.said_out, masker),
             "backend": _reply(recording.received, recording.said_in, masker),
@@ -172,12 +174,18 @@ def _reply(body: bytes, said: Said | None, masker: Masker) -> Json:
     }
 
 
+def _error(recording: Recording, masker: Masker) -> str | None:
+    if not reports_error(parsed(recording.reply)):
+        return None
+    return error_message(recording.reply, Display(masker, LIMITS))[:_PREVIEW]
+
+
 def _preview(turns: list[Turn]) -> str:
     """What tells this request from its conversation's others, which is its end."""
     for turn in reversed(turns):
         if turn.role in ("system", "developer") and len(turns) > 1:
             continue
-        for block in reversed(turn.blocks):
+        for block in sorted(reversed(turn.blocks), key=lambda b: b.kind not in ("text", "call")):
             said = block.text if block.kind == "text" else f"[{block.kind}]"
             if block.kind == "call":
                 first = next((value for _, value in block.arguments), block.text)

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -18,6 +19,8 @@ from tokenweir.util.errors import Failure
 log = logging.getLogger("tokenweir")
 #: How long the page is kept waiting for a worker, and again for a backlog to be read.
 PATIENCE = 0.7
+#: After this long without an answer, a worker is shown as not answering.
+SILENCE = 2.0
 
 
 class Source(Protocol):
@@ -38,15 +41,18 @@ class History:
         self.last_reload: Notice | None = None
         #: A task is never given up, since what a slow worker hands over would be lost.
         self._collecting: dict[Source, asyncio.Task[None]] = {}
+        self._asked_at: dict[Source, float] = {}
         self._reading: asyncio.Task[None] | None = None
 
     @property
     def silent(self) -> list[Source]:
-        """Those that did not answer in time."""
-        return [source for source, task in self._collecting.items() if not task.done()]
+        long_ago = time.monotonic() - SILENCE
+        return [source for source, asked_at in self._asked_at.items() if asked_at < long_ago]
 
     def answering(self) -> list[Source]:
-        return [source for source in self._sources() if source not in self.silent]
+        """Those that owe no answer come first."""
+        sources = (source for source in self._sources() if source not in self.silent)
+        return sorted(sources, key=lambda source: source in self._asked_at)
 
     def newest_first(self) -> list[Entry]:
         return [self.entries[id] for id in sorted(self.entries, reverse=True)]
@@ -57,11 +63,11 @@ class History:
         for gone in self._collecting.keys() - sources:
             self._lose(gone)
         for source in sources:
-            if source not in self.silent:
+            if source not in self._collecting or self._collecting[source].done():
                 known = set() if wants_all else self._known(source) - {wanted}
                 self._collecting[source] = asyncio.create_task(self._collect(source, known))
-        if sources:
-            await asyncio.wait([self._collecting[each] for each in sources], timeout=PATIENCE)
+        if awaited := [self._collecting[source] for source in self.answering()]:
+            await asyncio.wait(awaited, timeout=PATIENCE)
         if self._reading is None or self._reading.done():
             self._reading = asyncio.create_task(self._read())
         await asyncio.wait([self._reading], timeout=PATIENCE)
@@ -91,7 +97,11 @@ class History:
         has_more = True
         with contextlib.suppress(Failure):  # The worker has ended, which the next refresh sees.
             while has_more:
-                report = await source.collect(known)
+                self._asked_at[source] = time.monotonic()
+                try:
+                    report = await source.collect(known)
+                finally:
+                    del self._asked_at[source]
                 self._take(source, report)
                 has_more = report.has_more
                 known = {each.id for each in self._running(source)}
@@ -115,10 +125,12 @@ class History:
             elif id in self.entries:
                 self.entries[id].recording.summary = each
         for entry in () if report.has_more else self._running(source):
-            if entry.id not in reported and not entry.recording.is_final:
-                del self.entries[
-                    entry.id
-                ]  # It ended, and made way for others, while no one looked.
+            if entry.id in reported:
+                continue
+            if entry.recording.is_final:
+                entry.is_read = False
+            else:  # It ended, and made way for others, while no one looked.
+                del self.entries[entry.id]
         self._trim()
 
     def _lose(self, source: Source) -> None:

@@ -8,6 +8,8 @@ import collections
 import contextlib
 import functools
 import glob
+import io
+import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -31,8 +33,8 @@ MOST_KEPT = 500
 MOST_BYTES = 128 * 2**20
 MOST_RUNNING = 64
 MOST_OF_ONE = 16 * 2**20
-#: What an exchange takes apart from its bodies and headers.
-_AN_EXCHANGE = 16 * 1024
+#: The memory that an exchange and each of its steps take, apart from their texts.
+_AN_EXCHANGE, _A_NOTE = 4096, 1024
 _ALWAYS_FITS = 64 * 1024
 # Pickling holds up the process's requests, so a long backlog is handed over in parts.
 _MOST_AT_ONCE = 8 * 2**20
@@ -60,6 +62,23 @@ class Report(NamedTuple):
     #: The exchanges that went unrecorded since the last report, as too many were running.
     skipped: int
     notices: list[Notice]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _PlainPickler(file := io.BytesIO()).dump(tuple(self))
+        return _report_from, (file.getvalue(),)
+
+
+class _PlainPickler(pickle.Pickler):
+    """A plugin may use its own enum for a header or a status, which no other process can import."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, str):
+            return str, (str.__str__(value),)
+        return (int, (int(value),)) if isinstance(value, int) else NotImplemented
+
+
+def _report_from(pickled: bytes) -> Report:
+    return Report(*pickle.loads(pickled))
 
 
 class Outgoing(NamedTuple):
@@ -178,6 +197,9 @@ class Recorder:
     def _keep(self, observer: TracingObserver) -> None:
         recording = observer.tracer.recording
         del self._running[recording.summary.id]
+        recording.size += sum(
+            _A_NOTE + len(note.note) + len(note.error) for note in recording.notes
+        )
         self._ended.append(recording)
         self._bytes += recording.size
         while len(self._ended) > 1 and (

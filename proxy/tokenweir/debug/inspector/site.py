@@ -74,8 +74,9 @@ class Site:
 
     @property
     def _setup(self) -> Setup:
-        setups = (self.history.setups.get(source) for source in self.history.answering())
-        return next(filter(None, setups), self._first_setup)
+        setups = self.history.setups
+        recent = (setups[source] for source in self.history.answering() if source in setups)
+        return next(recent, next(iter(setups.values()), self._first_setup))
 
     @contextlib.contextmanager
     def announced(self) -> Iterator[str]:
@@ -143,6 +144,9 @@ class Site:
 
     async def _bring_up_to_date(self, id: str) -> None:
         if (entry := self.history.entries.get(id)) is None or not entry.is_settled:
+            await self.history.refresh(wanted=id)
+        if id not in self.history.entries:
+            # That may only have waited for a report that was asked for before the request began.
             await self.history.refresh(wanted=id)
 
     def _view(self, entry: Entry, name: str) -> web.Response:

@@ -53,6 +53,7 @@ class TracingObserver(Observer):
         self._on_end = on_end
         self._hooks = HookTracer(tracer)
         self._is_routed = False
+        self._watched: tuple[Chain, Chain] | None = None
         #: The body's bytes and whether that is all of them, until it is clear what they are.
         self._data: tuple[bytes, bool] | None = None
         #: The request as each attempt starts from it, and how many versions led to that.
@@ -73,7 +74,10 @@ class TracingObserver(Observer):
         return recording
 
     def watch(self, chain: Chain) -> Chain:
-        return self._hooks.wrap(chain)
+        # A route's chain is usually the config's, which has been wrapped already.
+        if self._watched is None or self._watched[0] is not chain:
+            self._watched = chain, self._hooks.wrap(chain)
+        return self._watched[1]
 
     def received(self, data: bytes, is_whole: bool) -> None:
         self._data = data, is_whole

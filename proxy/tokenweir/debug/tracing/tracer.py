@@ -1,6 +1,5 @@
 """Write the recording of one exchange, as its parts report to it."""
 
-import contextlib
 import json
 import time
 from collections.abc import Callable
@@ -25,7 +24,7 @@ HasRoom = Callable[[Recording, int], bool]
 _SHORTENED = Limits(string=20_000, items=400, body=256 * 1024, changes=100, trace=512 * 1024)
 # Well beyond what is shown, so that a secret which this cuts in two is never shown.
 _LONGEST_NOTE = 16_000
-_pack = msgspec.msgpack.Encoder().encode
+_pack = msgspec.msgpack.Encoder().encode_into
 
 
 class Tracer:
@@ -40,7 +39,8 @@ class Tracer:
         self.state = Snapshot(sendable(exchange.headers.copy()), b"{}")
         self._has_room = has_room
         self._kept: dict[int, bytes] = {}
-        self._packed: bytes | None = None
+        #: The body as MessagePack when it was last encoded, and room to write it again.
+        self._packed, self._spare = bytearray(), bytearray()
         self._encoded = b"{}"
 
     @property
@@ -57,12 +57,15 @@ class Tracer:
 
     def request(self, encoded: bytes | None = None) -> Snapshot:
         """The request as it is now. `encoded` is its body, if that is at hand."""
-        body, packed = self.exchange.body, None
-        # MessagePack escapes nothing, so it tells five times as quickly that nothing has changed.
-        with contextlib.suppress(TypeError, ValueError, OverflowError, RecursionError):
-            packed = _pack(body)
-        if encoded or packed is None or packed != self._packed:
-            self._packed, self._encoded = packed, encoded or _encoded(body)
+        body, packed = self.exchange.body, self._spare
+        try:
+            # It escapes nothing, so it tells five times as quickly as JSON that nothing changed.
+            _pack(body, packed)
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            packed.clear()
+        if encoded or not packed or packed != self._packed:
+            self._packed, self._spare = packed, self._packed
+            self._encoded = encoded or _encoded(body)
         return Snapshot(sendable(self.exchange.headers.copy()), self._encoded)
 
     def keep(self, body: bytes) -> bytes:

@@ -110,6 +110,7 @@ async function refresh() {
   // A reply that is still coming, or a page under the pointer, is being read.
   const isHeld = shown && (shown.isRunning || $("detail").matches(":hover"));
   if (isFollowing() && !isHeld) select(list.newest ?? shown?.id ?? null);
+  setText($("follow"), isFollowing() && isHeld && shown.id !== list.newest ? "Follow (waiting)" : "Follow");
   const detail = shown;
   if (!detail) {
     return showNotice(

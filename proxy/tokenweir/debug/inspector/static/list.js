@@ -88,7 +88,8 @@ export class List {
     for (const [name, valuesOf] of Object.entries(CHOICES)) {
       const chosen = this.#filters[name] ?? "";
       const values = [...new Set([...this.#all.flatMap(valuesOf), chosen].filter(Boolean))].sort();
-      update(this.#fields[name], ["", ...values], (value) => html("option", { value }, value || `Any ${name}`));
+      update(this.#fields[name], ["", ...values], (value) => html("option", { value }, value || name[0].toUpperCase() + name.slice(1)));
+      this.#fields[name].classList.toggle("chosen", Boolean(chosen));
       if (this.#fields[name].value !== chosen) this.#fields[name].value = chosen;
     }
   }
@@ -137,18 +138,18 @@ function nested(rows) {
 export function rowContent(row, terms) {
   const where = row.method === "POST" && row.api !== "other" ? apiName(row.api) : `${row.method} ${row.path}`;
   const flags = [
-    row.asked_by && html("span.flag", {}, `for ${row.asked_by.split("/").at(-1)}`),
+    row.asked_by && html("span.flag", {}, `by ${row.asked_by.split("/").at(-1)}`),
     row.attempts > 1 && html("span.flag.warn", {}, counted(row.attempts, "attempt")),
     row.miss && html("span.flag.warn", { title: "Cache miss" }, MISSES[row.miss]),
     row.has_late_fault && html("span.flag.bad", {}, "on_finish failed"),
   ];
-  const said = row.match ? highlighted(row.match, terms) : row.preview;
+  const said = row.match ? highlighted(row.match, terms) : (row.error ?? row.preview);
   return html(
     "div.content",
     {},
     html("p", {}, badge(row), html("span.where", {}, row.model, html("small", {}, where)), html("span.time", {}, duration(row.seconds))),
-    said && html("p.preview", {}, said),
-    html("p.figures", {}, row.key && html("span.key", {}, row.key), html("span.tokens-used", {}, tokens(row)), flags, html("span.time", {}, clock(row.started))),
+    html("p", {}, html(`span.preview.${!row.match && row.error ? "error" : ""}`, {}, said), html("span.time", {}, clock(row.started))),
+    html("p.figures", {}, row.key && html("span.key", {}, row.key), html("span.tokens-used", {}, tokens(row)), flags),
   );
 }
 

@@ -91,7 +91,7 @@ class _Writer:
         top = as_object(self._write(root))
         while self._unwritten:
             name, part = self._unwritten.pop()
-            self._written[name] = self._write(part)
+            self._written[name] = self._write(part, [_MOST_WAYS])
         return {**top, "$defs": self._written}
 
     def _define(self, key: tuple[str, ...], part: Any) -> str:
@@ -106,6 +106,9 @@ class _Writer:
             return schema
         if (schema.get("$ref"),) in self._empty:
             return False
+        if "format" in schema and schema.keys() <= {"type", "format"} and room is None:
+            # Its pattern is long, and so is compiled once for all the properties that have it.
+            return {"$ref": self._define((json.dumps(schema),), schema)}
         room = room or [_MOST_WAYS]
         if self._rigour is Rigour.NO_INTERSECTIONS:
             schema = self._one_description(schema)

@@ -57,7 +57,9 @@ def main():
     random.Random(1).shuffle(files)
     threading.stack_size(STACK_SIZE)
     for way in WAYS:
-        thread = threading.Thread(target=measure, args=(files[options.skip :][: options.count], way))
+        thread = threading.Thread(
+            target=measure, args=(files[options.skip :][: options.count], way)
+        )
         thread.start()
         thread.join()
 

@@ -357,3 +357,20 @@ def test_missing_weights_are_named(tmp_path):
     (tmp_path / "model" / "model.safetensors").unlink()
     with pytest.raises(StartupError, match=r"cannot read the weights .*model\.safetensors"):
         gguf_for(str(tmp_path / "model"))
+
+
+@pytest.mark.parametrize("is_in_files", [True, False])
+async def test_a_separate_template_for_tools_is_converted_and_used(tmp_path, engine, is_in_files):
+    write_checkpoint(folder := tmp_path / "model", max_position_embeddings=4096)
+    texts = {name: name + " {{ messages[-1].content }}" for name in ("default", "tool_use")}
+    settings = {"chat_template": [{"name": n, "template": text} for n, text in texts.items()]}
+    if is_in_files:
+        (folder / "chat_template.jinja").write_text(texts["default"])
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates" / "tool_use.jinja").write_text(texts["tool_use"])
+        settings = {"model_max_length": 4096}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    client = await engine(model=str(folder))
+    for name, tools in (("default", []), ("tool_use", [{"function": {"name": "f"}}])):
+        body = {"messages": [{"role": "user", "content": "a"}], "tools": tools}
+        assert (await client.post("/apply-template", body)).json["prompt"] == f"{name} a"

@@ -13,6 +13,7 @@ from inspected import inspected  # noqa: F401 (a fixture)
 from running_command import serve  # noqa: F401 (a fixture)
 from tokenweir.backends.client.http_client import HttpClient
 from tokenweir.config.load import load_config
+from tokenweir.server.plain_connection import PlainConnection
 from tokenweir.server.server import running
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -33,9 +34,10 @@ def pytest_asyncio_loop_factories():
 
 @pytest.fixture(params=["httptools", "aiohttp"])
 def each_client(request, monkeypatch):
-    """The proxy has two HTTP clients for its backends, which must behave alike."""
+    """The proxy has its own HTTP for usual requests and aiohttp's, which must behave alike."""
     if request.param == "aiohttp":
         monkeypatch.setattr(HttpClient, "_is_usual", lambda *_: False)
+        monkeypatch.setattr(PlainConnection, "is_plain", False)
 
 
 @pytest.fixture

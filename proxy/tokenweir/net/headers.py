@@ -3,6 +3,7 @@
 import functools
 import re
 
+from aiohttp.http_writer import _serialize_headers
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 
 Headers = CIMultiDict[str]
@@ -33,6 +34,8 @@ _DIGESTS = tuple(map(istr, ("Content-Digest", "Repr-Digest", "Digest", "Content-
 
 
 MAX_LINE = 64 * 1024
+#: A first line and headers, as bytes. Raises ValueError for a control character in either.
+head = _serialize_headers
 
 
 def for_backend(headers: Headers) -> Headers:

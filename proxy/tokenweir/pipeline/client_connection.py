@@ -30,7 +30,7 @@ _http_log = logging.getLogger("tokenweir.http")
 _http_log.addFilter(_is_our_fault)
 
 
-class _Connection(web.RequestHandler):
+class Connection(web.RequestHandler):
     """Is dropped when its client stops reading. That cancels the request, as a hang-up does."""
 
     send_timeout: float
@@ -90,13 +90,15 @@ def _unacknowledged(transport: asyncio.Transport) -> int:
     return 0
 
 
-class _Server(web.Server):
+class HttpServer(web.Server):
+    connection_class = Connection
+
     def __init__(self, handler: Handler, config: Config) -> None:
         super().__init__(handler, handler_cancellation=True)
         self._timeouts = config.timeouts
 
-    def __call__(self) -> _Connection:
-        connection = _Connection(
+    def __call__(self) -> Connection:
+        connection = self.connection_class(
             self,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
@@ -112,7 +114,7 @@ class _Server(web.Server):
 
 
 def http_server(handler: Handler, config: Config) -> web.Server:
-    return _Server(handler, config)
+    return HttpServer(handler, config)
 
 
 def limit_sending(request: web.BaseRequest, seconds: float) -> None:

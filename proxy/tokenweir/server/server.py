@@ -10,12 +10,12 @@ from aiohttp import web
 
 from tokenweir.config.keys import Key
 from tokenweir.config.model import Config
-from tokenweir.pipeline.client_connection import http_server
 from tokenweir.pipeline.services import Services
 from tokenweir.process import tuning
 from tokenweir.process.watchdog import watchdog
 from tokenweir.server import listener
 from tokenweir.server.app import HEALTH_PATHS, App
+from tokenweir.server.plain_connection import PlainServer
 from tokenweir.util.errors import Reject, StartupError
 
 log = logging.getLogger("tokenweir")
@@ -34,7 +34,7 @@ class Server:
         self._sockets = sockets
         self._port = sockets[0].getsockname()[1]
         self._tls = config.listen.tls()
-        self._http = http_server(lambda request: self._app_for(request).handle(request), config)
+        self._http = PlainServer(lambda request: self._app_for(request).handle(request), config)
         self._listeners: list[asyncio.AbstractServer] = []
         self._prepared: App | None = None
         #: Earlier configs, each with the task that closes it after its last request.

@@ -18,6 +18,7 @@ from tokenweir.backends.client.common import Peer
 from tokenweir.backends.client.httptools_connection import Connection, HttptoolsResponse
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.config.model import Config
+from tokenweir.net import headers
 from tokenweir.net.headers import Headers
 
 _TRUST_ADDRESSES = 10.0
@@ -39,10 +40,10 @@ class HttptoolsClient:
         self, url: URL, sent: Headers, body: bytes, may_reuse: bool
     ) -> tuple[UpstreamResponse, str]:
         """The answer, and its Content-Encoding."""
-        fields = "".join([f"{name}: {value}\r\n" for name, value in sent.items()])
-        if fields.count("\n") != len(sent) or fields.count("\r") != len(sent):
-            raise ValueError("a header holds a line break")
-        head = f"{_opening(url)}{fields}Content-Length: {len(body)}\r\n\r\n".encode()
+        opening, host = _opening(url)
+        fields = Headers(((hdrs.HOST, host), (hdrs.CONTENT_LENGTH, str(len(body)))))
+        fields.extend(sent)
+        head = headers.head(opening, fields)
         is_reused = may_reuse and bool(self._free)
         connection = self._free.popitem()[0] if is_reused else await self._connect(url)
         began = time.monotonic()
@@ -106,5 +107,5 @@ class HttptoolsClient:
 
 
 @functools.lru_cache(maxsize=256)
-def _opening(url: URL) -> str:
-    return f"POST {url.raw_path_qs} HTTP/1.1\r\nHost: {url.host_port_subcomponent}\r\n"
+def _opening(url: URL) -> tuple[str, str]:
+    return f"POST {url.raw_path_qs} HTTP/1.1", url.host_port_subcomponent or ""

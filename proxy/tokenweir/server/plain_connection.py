@@ -1,0 +1,169 @@
+"""A client's connection that serves plain requests by itself, one at a time.
+
+At the first request that is not plain, aiohttp takes over for the rest of the connection.
+"""
+
+import asyncio
+import contextvars
+import functools
+import math
+import time
+from email.utils import formatdate
+from typing import Any
+
+from aiohttp import StreamReader, hdrs, web
+from aiohttp.http import SERVER_SOFTWARE
+
+from tokenweir.backends.client.deadline import Deadline
+from tokenweir.config.model import Config
+from tokenweir.net import headers
+from tokenweir.pipeline.client_connection import Connection, Handler, HttpServer
+from tokenweir.server.plain_request import LARGEST_BODY, Arrived, read_head
+
+# How long the rest of a body is awaited after its reply. A close before that could lose the reply.
+_LINGER = 10.0
+
+
+class PlainConnection(Connection):
+    handler: Handler
+    is_plain = True
+    _serving: asyncio.Task[None] | None = None
+    #: The body that is arriving, and how much of it is still to come.
+    _arriving: StreamReader
+    _missing = 0
+    _is_last = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.keep_alive(True)  # Stops aiohttp's timer, which cannot tell when this is busy.
+        self._event_loop = asyncio.get_running_loop()
+        self.idle = Deadline(self._event_loop, self.force_close)
+        self.idle.set(self.keepalive_timeout)
+        # A request that follows at once is begun by the last one's task, and must inherit nothing.
+        self._context = contextvars.copy_context()
+        self._remote = str(self.peername[0]) if self.peername else None
+        #: What the client has sent of further requests, while one is being served.
+        self._early = bytearray()
+
+    def connection_lost(self, error: BaseException | None) -> None:
+        super().connection_lost(error)
+        self.idle.close()
+        if self._serving is not None:
+            self._serving.cancel()
+            self._serving = None
+
+    def data_received(self, data: bytes) -> None:
+        if not self.is_plain:
+            return super().data_received(data)
+        if not data or self.transport is None:
+            return None
+        start = 0
+        if self._serving is None:
+            if self._is_last:
+                return None
+            if (found := read_head(data, self, self._remote)) is None:
+                self.is_plain = False
+                return super().data_received(data)
+            request, start = found
+            length, self.idle.at = request.content_length, math.inf
+            if len(data) - start >= length:
+                request.content = Arrived(data[start : (start := start + length)])
+            else:
+                request.content = StreamReader(self, LARGEST_BODY, loop=self._event_loop)
+                self._arriving, self._missing = request.content, length
+            self._serving = self._event_loop.create_task(
+                self._serve(request), context=self._context.copy()
+            )
+        if self._missing:
+            self._arriving.feed_data(piece := data[start : start + self._missing])
+            self._missing -= len(piece)
+            start += len(piece)
+            if not self._missing:
+                self._arriving.feed_eof()
+                del self._arriving
+        if start < len(data):
+            self._early += data[start:]
+            if len(self._early) > LARGEST_BODY:
+                self.transport.pause_reading()
+        return None
+
+    async def _serve(self, request: Any) -> None:
+        is_kept = False
+        try:
+            try:
+                response = await self.handler(request)
+            except Exception as error:
+                response = self.handle_error(request, 500, error)
+            if (whole := _as_bytes(response)) is None:
+                await response.prepare(request)
+                await response.write_eof()
+            elif self.transport is not None and not self.transport.is_closing():
+                self.transport.write(whole)
+                if self.writing_paused:
+                    await request.writer.drain()
+            if self._missing:
+                await asyncio.wait_for(self._arriving.wait_eof(), _LINGER)
+            is_kept = response.keep_alive is not False and not self._is_last
+        except (ConnectionError, TimeoutError):
+            pass
+        except Exception:
+            self.log_exception("Unhandled exception")
+        finally:
+            self._serving = None
+            if not is_kept:
+                self.force_close()
+        self.idle.set(self.keepalive_timeout)
+        if self._early and self.transport is not None:
+            early, self._early = bytes(self._early), bytearray()
+            self.transport.resume_reading()
+            self.data_received(early)
+
+    def close(self) -> None:
+        self._is_last = True
+        super().close()
+
+    async def shutdown(self, timeout: float | None = 15.0) -> None:
+        """Like aiohttp, wait twice as long as `timeout` before a request is cancelled."""
+        self._is_last = True
+        if (serving := self._serving) is not None:
+            await asyncio.wait([serving], timeout=timeout and 2 * timeout)
+            serving.cancel()
+        await super().shutdown(timeout)
+
+
+class PlainServer(HttpServer):
+    connection_class = PlainConnection
+
+    def __init__(self, handler: Handler, config: Config) -> None:
+        super().__init__(self._take_over, config)
+        self._handler = handler
+
+    def __call__(self) -> Connection:
+        connection: Any = super().__call__()
+        connection.handler = self._handler
+        return connection  # type: ignore[no-any-return]
+
+    async def _take_over(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Once aiohttp has a request, it also times the waits for further ones."""
+        connection: Any = request.protocol
+        connection.idle.close()
+        return await self._handler(request)
+
+
+def _as_bytes(response: web.StreamResponse) -> bytes | None:
+    """A small whole reply, as aiohttp would write it. None for any other."""
+    if type(response) is not web.Response or response.keep_alive is not None:
+        return None
+    body, sent, status = response.body, response.headers, response.status
+    if type(body) is not bytes or not 0 < len(body) <= LARGEST_BODY or status in (204, 304):
+        return None
+    sent[hdrs.CONTENT_LENGTH] = str(len(body))
+    sent.setdefault(hdrs.CONTENT_TYPE, "application/octet-stream")
+    sent.setdefault(hdrs.DATE, _date(int(time.time())))
+    sent.setdefault(hdrs.SERVER, SERVER_SOFTWARE)
+    return headers.head(f"HTTP/1.1 {status} {response.reason}", sent) + body
+
+
+@functools.lru_cache(maxsize=1)
+def _date(since_epoch: int) -> str:
+    return formatdate(since_epoch, usegmt=True)

@@ -25,6 +25,9 @@ _SHORTENED = Limits(string=20_000, items=400, body=256 * 1024, changes=100, trac
 # Well beyond what is shown, so that a secret which this cuts in two is never shown.
 _LONGEST_NOTE = 16_000
 _pack = msgspec.msgpack.Encoder().encode_into
+# Shared, since fresh memory for each look at a body would cost more than the look.
+_scratch = bytearray()
+_LARGEST_SCRATCH = 2**20
 
 
 class Tracer:
@@ -39,8 +42,8 @@ class Tracer:
         self.state = Snapshot(sendable(exchange.headers.copy()), b"{}")
         self._has_room = has_room
         self._kept: dict[int, bytes] = {}
-        #: The body as MessagePack when it was last encoded, and room to write it again.
-        self._packed, self._spare = bytearray(), bytearray()
+        #: The body as MessagePack, when it was last encoded.
+        self._packed = b""
         self._encoded = b"{}"
 
     @property
@@ -57,15 +60,16 @@ class Tracer:
 
     def request(self, encoded: bytes | None = None) -> Snapshot:
         """The request as it is now. `encoded` is its body, if that is at hand."""
-        body, packed = self.exchange.body, self._spare
+        body, packed = self.exchange.body, _scratch
         try:
             # It escapes nothing, so it tells five times as quickly as JSON that nothing changed.
             _pack(body, packed)
         except (TypeError, ValueError, OverflowError, RecursionError):
             packed.clear()
         if encoded or not packed or packed != self._packed:
-            self._packed, self._spare = packed, self._packed
-            self._encoded = encoded or _encoded(body)
+            self._packed, self._encoded = bytes(packed), encoded or _encoded(body)
+        if len(packed) > _LARGEST_SCRATCH:
+            packed.clear()
         return Snapshot(sendable(self.exchange.headers.copy()), self._encoded)
 
     def keep(self, body: bytes) -> bytes:

@@ -60,3 +60,12 @@ async def test_a_check_that_would_never_end_holds_up_no_other_request(client):
         await asyncio.wait([stuck], timeout=0.5)
     assert stuck.result().status == 422
     assert "cannot be checked" in stuck.result().error["message"]
+
+
+@pytest.mark.parametrize(
+    "grammar", ['start: %json {"oneOf": [{}, {"type": "null"}]}', 'root ::= "a" root']
+)
+async def test_an_error_gives_no_advice_on_options_that_a_client_cannot_set(client, grammar):
+    message = (await client.chat(guided_grammar=grammar)).error["message"]
+    assert "cannot be enforced" in message
+    assert "coerce_one_of" not in message and "try " not in message

@@ -42,16 +42,18 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-PEERS := llama-server python-server nginx vllm-router sglang-router litellm claude-code-router
+PEERS := llama-server nginx vllm-router sglang-router litellm claude-code-router
 bench: .venv/dev.installed .tools/smolvlm.installed $(PEERS:%=.tools/%.installed)
-	$(BIN)/python bench/proxy.py
+	$(BIN)/python bench/proxy.py $(ARGS)
 	$(BIN)/python bench/features.py
 	$(BIN)/python bench/translation.py
 	$(BIN)/python bench/large_requests.py
 	$(BIN)/python bench/usage_report.py
 	$(BIN)/python bench/scheduler.py
 	$(BIN)/python bench/engine.py
+	$(BIN)/python bench/engine.py --agents --model hf:ibm-granite/granite-4.0-350m
 	$(BIN)/python bench/engine_eviction.py
+	$(BIN)/python bench/engine_endpoints.py
 	$(BIN)/python bench/engine_images.py
 
 clean:
@@ -118,11 +120,6 @@ browser:
 # From the engine's own llama.cpp source, for the same device, so that both run the same kernels.
 .tools/llama-server.installed: | .venv/dev.installed
 	$(BIN)/python bench/build_llama_server.py .tools/llama-server
-	@touch $@
-
-.tools/python-server.installed: | .venv/dev.installed
-	$(PIP) install --quiet --target .tools/python-server \
-		uvicorn fastapi pydantic-settings sse-starlette 'starlette-context<0.4'
 	@touch $@
 
 .tools/nginx.installed:

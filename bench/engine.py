@@ -1,7 +1,6 @@
 """Time the embedded engine, behind the default chain, beside other servers on the same GGUF.
 
 llama-server is taken from $LLAMA_SERVER, .tools or the PATH, and runs once for each set of flags.
-llama-cpp-python's own server takes part if its libraries are in .tools/python-server.
 """
 
 import argparse
@@ -9,10 +8,8 @@ import asyncio
 import contextlib
 import functools
 import json
-import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -21,37 +18,46 @@ import aiohttp
 
 import engine_editing
 import engine_loads
-from servers import TOKENWEIR, TOOLS, find_llama_server, started
+from servers import TOKENWEIR, find_llama_server, started
 from tokenweir.engine.llama.hardware import cpu_cores
 from tokenweir.engine.weights.download import gguf_for
 
-DRAFTING = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15"
-FLAGS = ["-np {slots} -kvu", "-np {slots} -kvu {drafting}", "-np 1"]
+NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15"
+#: Each set of flags, with words from the names of the loads that it may be the best for.
+FLAGS = {
+    "-np {slots} -kvu": [""],
+    "-np {slots} -kvu {ngram}": ["busy", "rename", "paragraph", "stor", "agents"],
+    "-np {slots} -kvu --spec-type ngram-mod": ["rename", "paragraph", "agents"],
+    "-np {slots}": ["streams", "stories", "agents"],
+    "-np 1": ["1 streams", "shared", "JSON", "stor"],
+    "-np 1 -t 1": ["busy"],
+}
 
 
 def start_servers(stack, arguments):
-    model, slots = gguf_for(arguments.model), max(8, *arguments.clients)
+    model, slots = gguf_for(arguments.model), 2 if arguments.agents else max(8, *arguments.clients)
     config = Path(stack.enter_context(tempfile.TemporaryDirectory()), "config.yaml")
-    config.write_text(json.dumps({"backends": {"local": {"model": str(model), "slots": slots}}}))
+    local = {"model": str(model)} | ({"slots": slots} if slots > 8 else {})
+    config.write_text(json.dumps({"backends": {"local": local}}))
     servers = {"tokenweir": stack.enter_context(started(*TOKENWEIR, "serve", config))}
     print(*(line for line in servers["tokenweir"].output.splitlines() if "  backend" in line))
+    loads = {"tokenweir": [""]}
     for flags in arguments.flags if (program := find_llama_server()) else ():
-        name = f"llama-server {flags.format(slots=slots, drafting='ngram-simple')}"
-        usual = ("-m", model, "-c", 2048 * slots, "-ngl", 999, "-t", cpu_cores())
-        command = started(program, *usual, *flags.format(slots=slots, drafting=DRAFTING).split())
-        servers[name] = stack.enter_context(command)
-    if (libraries := TOOLS / "python-server").exists() and not arguments.agents:
-        options = "--n_ctx 2048 --n_gpu_layers -1 --flash_attn true --logits_all false"
-        options += f" --n_threads {cpu_cores()} --n_threads_batch {cpu_cores()}"
-        options += " --interrupt_requests false --verbose false --host 127.0.0.1"
-        path = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(libraries)])
-        command = started(
-            *(sys.executable, "-m", "llama_cpp.server", "--model", model, *options.split()),
-            ready_path="/v1/models",
-            env=os.environ | {"PYTHONPATH": path},
+        name = f"llama-server {flags.format(slots=slots, ngram='ngram-simple')}"
+        usual = (
+            "-m",
+            model,
+            "-c",
+            (6144 if arguments.agents else 2048) * slots,
+            "-ngl",
+            999,
+            "-t",
+            cpu_cores(),
         )
-        servers["llama-cpp-python"] = stack.enter_context(command)
-    return servers
+        given = flags.format(slots=slots, ngram=NGRAM).split()
+        servers[name] = stack.enter_context(started(program, *usual, *given))
+        loads[name] = FLAGS.get(flags, [""])
+    return servers, loads
 
 
 async def measure(load, url, seed):
@@ -66,9 +72,9 @@ def main():
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--words", type=int, default=16, help="in each stream's prompt")
     parser.add_argument("--system-words", type=int, default=1000, help="in the shared prompt")
-    parser.add_argument("--flags", nargs="*", default=FLAGS, help="for llama-server")
+    parser.add_argument("--flags", nargs="*", default=list(FLAGS), help="for llama-server")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--patience", type=float, default=30, help="seconds a load and server")
+    parser.add_argument("--patience", type=float, default=10, help="seconds a load and server")
     parser.add_argument("--only", nargs="*", help="the loads that have any of these in their names")
     parser.add_argument("--agents", action="store_true", help="the agent run, and no other load")
     parser.add_argument("--seed", default="", help="for other texts")
@@ -94,12 +100,13 @@ def main():
     if arguments.agents:
         loads = {"two agents, ten turns each, s": engine_editing.two_agents}
     with contextlib.ExitStack() as stack:
-        servers = start_servers(stack, arguments)
+        servers, suited = start_servers(stack, arguments)
         for server in servers.values():
             asyncio.run(measure(engine_loads.warm_up, server.url, "warm"))
         for title, load in loads.items():
             if any(part in title for part in arguments.only or [""]):
-                compare(title, load, servers, arguments)
+                names = [name for name, parts in suited.items() if any(p in title for p in parts)]
+                compare(title, load, {name: servers[name] for name in names}, arguments)
 
 
 def compare(title, load, servers, arguments):
@@ -118,7 +125,7 @@ def compare(title, load, servers, arguments):
         median = statistics.median(each)
         ahead = ours / median if "tokens/s" in title else median / ours
         spread = f"{min(each):.4g} to {max(each):.4g} in {len(each)} rounds"
-        print(f"  {name:40} {median:8.4g}  tokenweir is {ahead:.2f}x  ({spread})", flush=True)
+        print(f"  {name:46} {median:8.4g}  tokenweir is {ahead:.2f}x  ({spread})", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="hf:HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--patience", type=float, default=60, help="seconds a server")
+    parser.add_argument("--patience", type=float, default=20, help="seconds a server")
     arguments = parser.parse_args()
     model = gguf_for(arguments.model)
     with contextlib.ExitStack() as stack:

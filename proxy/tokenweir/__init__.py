@@ -8,6 +8,7 @@ __all__ = [
     "Backend",
     "CacheMiss",
     "Charge",
+    "ConfigPath",
     "Endpoint",
     "Event",
     "Exchange",
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
     from tokenweir.apis.shapes import Assembler, carries_output
     from tokenweir.apis.texts import Text
     from tokenweir.apis.translate.messages import without_billing_line
-    from tokenweir.config.typed_yaml import KeyName
+    from tokenweir.config.typed_yaml import ConfigPath, KeyName
     from tokenweir.core.exchange import Backend, Exchange, Stats
     from tokenweir.core.reply import Reply
     from tokenweir.core.store import Store
@@ -72,7 +73,7 @@ else:
         "tokenweir.apis.translate.messages": ["without_billing_line"],
         "tokenweir.pipeline.translation_edits": ["TranslationEdits"],
         "tokenweir.util.errors": ["Reject", "StreamCut"],
-        "tokenweir.config.typed_yaml": ["KeyName"],
+        "tokenweir.config.typed_yaml": ["ConfigPath", "KeyName"],
         "tokenweir.pipeline.charge": ["Charge"],
         "tokenweir.net.event": ["Event"],
         "tokenweir.core.exchange": ["Backend", "Exchange", "Stats"],

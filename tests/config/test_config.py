@@ -93,6 +93,23 @@ def test_options_follow_the_plugins_own_types(load, plugin, tmp_path):
     assert others == [tmp_path / "x.log", 5, [1.5, "no", True, "1"]]
 
 
+def test_only_a_config_paths_default_is_relative_to_the_file(load, plugin, tmp_path):
+    plugin("""
+        from pathlib import Path
+        from tokenweir import ConfigPath
+        @dataclass
+        class Files:
+            plain: Path = Path("a")
+            beside: ConfigPath = Path("b")
+            given: ConfigPath = Path("c")
+            @hookimpl
+            def on_request(self): pass
+    """)
+    (entry,) = load(f"{BACKEND}plugins:\n- ./plugin0.py: {{given: d}}").chain.plugins
+    files = entry.instance
+    assert (str(files.plain), files.beside, files.given) == ("a", tmp_path / "b", tmp_path / "d")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tokenweir import Charge, Exchange, KeyName, Reject, Reply, Store, hookimpl
+from tokenweir import Charge, ConfigPath, Exchange, KeyName, Reject, Reply, Store, hookimpl
 from tokenweir_plugins.usage.books import Books
 from tokenweir_plugins.usage.budgets import Hold, Limit, Meter
 from tokenweir_plugins.usage.connections import Address
@@ -48,7 +48,7 @@ class Usage:
     prices: dict[str, Price] = field(default_factory=dict)
     budgets: dict[KeyName, list[Budget]] = field(default_factory=dict)
     timezone: str = "UTC"
-    folder: Path = Path()
+    folder: ConfigPath = Path()
 
     def __post_init__(self) -> None:
         self.address = Address(self.database, self.folder)

@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import fnmatch
 import inspect
+import logging
 import os
 import re
 import types
@@ -24,9 +25,12 @@ import yaml
 from tokenweir.util.errors import StartupError, suggest
 from tokenweir.util.units import UNITS, Mebibytes, Seconds, Tokens, quantity
 
+log = logging.getLogger("tokenweir")
 T = TypeVar("T")
 #: The name of one of the config's `keys`, or a pattern such as `team-*` that matches one.
 KeyName = Annotated[str, "key name"]
+#: A path whose default is relative to the config file too, as a value in the file always is.
+ConfigPath = Annotated[Path, "config path"]
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -159,8 +163,8 @@ class Node:
                 raise self.error(
                     f"{name} is missing; give it {type_in_words(parameter.annotation)}"
                 )
-            if name not in arguments and isinstance(parameter.default, Path):
-                arguments[name] = self.folder / parameter.default.expanduser()
+            if name not in arguments and parameter.annotation == ConfigPath:
+                arguments[name] = self.folder / Path(parameter.default).expanduser()
         try:
             return factory(**arguments)
         except ValueError as error:
@@ -212,7 +216,7 @@ class Node:
             return text
         if kind == KeyName:
             return self._key_name(text)
-        if kind is Path:
+        if kind in (Path, ConfigPath):
             return self.folder / Path(text).expanduser()
         if kind is re.Pattern:
             try:
@@ -237,7 +241,8 @@ class Node:
         if "keys" in top and top["keys"][1].is_mapping:
             names = list(top["keys"][1].members())
             if text not in names and not fnmatch.filter(names, text):
-                raise self.error(f"`keys` has no such key; {suggest(text, names)}")
+                # Not an error: the reload that revokes a key must not fail for what still names it.
+                log.warning("%s", self.error(f"`keys` has no such key; {suggest(text, names)}"))
         return text
 
     def _in_range(self, number: float, wanted: Any) -> float:
@@ -348,13 +353,8 @@ def type_in_words(wanted: Any) -> str:
         return "a list"
     if kind in MAPPINGS or (dataclasses.is_dataclass(kind) and kind is not Node):
         return "keys with values"
-    return {
-        **_WORDS,
-        str: "text",
-        KeyName: "a key's name",
-        Path: "a path",
-        re.Pattern: "a pattern",
-    }.get(kind, "a value")
+    texts = {str: "text", KeyName: "a key's name", re.Pattern: "a pattern"}
+    return {**_WORDS, **texts, Path: "a path", ConfigPath: "a path"}.get(kind, "a value")
 
 
 def _takes_mapping(wanted: Any) -> bool:

@@ -153,3 +153,16 @@ async def test_a_budget_renews_at_local_midnight_and_follows_a_clock_set_back(me
 def test_periods(moment, per, start, hours):
     at, begins = (datetime.datetime.fromisoformat(each).timestamp() for each in (moment, start))
     assert period_at(at, per, zoneinfo.ZoneInfo("Europe/Paris")) == (begins, begins + hours * 3600)
+
+
+async def test_a_misspelt_key_gets_a_warning(metered, caplog):
+    await metered(budgets=dict.fromkeys(("taem-a", "group-*", "team-*"), tokens(1)["team-a"]))
+    first, second = (each.message for each in caplog.records if "no such key" in each.message)
+    assert "did you mean team-a" in first and "group-*" in second
+
+
+async def test_deleting_a_key_revokes_it_though_its_budget_stays(serve):
+    run = await serve(plugins=[{"usage": {"budgets": tokens(1000)}}], keys=KEYS)
+    run.configure(keys={"team-b": KEYS["team-b"]})
+    await run.reload()
+    assert [(await run.fresh(1, headers=key))[0].status for key in (AS_A, AS_B)] == [401, 200]

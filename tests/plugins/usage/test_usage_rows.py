@@ -199,8 +199,6 @@ async def test_explain_records_nothing(tmp_path, db, upstream):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"budgets": {"taem-a": {"tokens": 1, "per": "day"}}}, "did you mean team-a"),
-        ({"budgets": {"group-*": {"tokens": 1, "per": "day"}}}, "no such key"),
         ({"budgets": {"team-a": {"per": "day"}}}, "give `tokens`, `cost` or both"),
         ({"budgets": {"team-a": {"cost": 1, "per": "day"}}}, "needs `prices`"),
         ({"prices": {"m": {"input": -1}}}, "at least 0"),

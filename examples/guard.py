@@ -1,4 +1,5 @@
 import asyncio
+import re
 from dataclasses import dataclass
 
 from tokenweir import Exchange, Reject, hookimpl, request_texts
@@ -15,7 +16,9 @@ class Guard:
     @hookimpl
     def on_request(self, exchange: Exchange) -> None:
         if exchange.generates:
-            said = "\n".join(text.value for text in request_texts(exchange) if text.role == "user")
+            # Every role, since the client writes them all.
+            if not (said := "\n".join(text.value for text in request_texts(exchange))):
+                raise Reject("The guard found no text to judge.", code="content_filter")
             messages = [{"role": "system", "content": QUESTION}, {"role": "user", "content": said}]
             asking = exchange.ask({"model": self.model, "messages": messages, "max_tokens": 5})
             exchange.state[id(self)] = asyncio.create_task(asking)
@@ -24,7 +27,7 @@ class Guard:
     async def on_response(self, exchange: Exchange) -> None:
         # If the small model fails, `output_text` raises, and so nothing goes out unchecked.
         verdict = exchange.state.get(id(self))
-        if verdict and not (await verdict).output_text.strip().lower().startswith("safe"):
+        if verdict and not re.fullmatch(r"(?i)\W*safe\W*", (await verdict).output_text):
             raise Reject("This request was refused by the guard.", code="content_filter")
 
     @hookimpl

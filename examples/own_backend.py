@@ -24,3 +24,5 @@ class OwnBackend:
         for n, word in enumerate(words[: exchange.max_output_tokens]):
             await asyncio.sleep(0.01)  # Where a real one would wait for its model.
             yield f" {word}" if n else word
+        if words[: exchange.max_output_tokens] != words:
+            yield {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}]}

@@ -16,6 +16,8 @@ class Retry:
         if exchange.parent or not exchange.generates:
             return None
         body = exchange.as_chat()
+        if (body.get("n") or 1) != 1:
+            raise Reject("Only one choice can be checked.", param="n")
         for _ in range(self.tries):
             reply = await exchange.ask(body)
             if reply.is_error or self.pattern.search(reply.output_text):

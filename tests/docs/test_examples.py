@@ -100,10 +100,23 @@ def test_guard(way):
     with Rig([example("guard", model="small"), "defaults"]) as rig:
         passed = rig.send("Hi", backend="Hello", asked={"small": "Safe."}, **way)
         assert (passed.text, passed.asked[0].sent["messages"][1]["content"]) == ("Hello", "Hi")
-        for verdict, status in ((["unsafe", Pause(0.01)], 400), (DOWN, 503)):
+        for verdict, status in ((["unsafe", Pause(0.01)], 400), ("Safety risk", 400), (DOWN, 503)):
             refused = rig.send(backend="Hello", asked=[verdict], **way)
             assert (refused.status, refused.sent is None) == (status, False)
             assert b"Hello" not in refused.body
+
+
+def test_the_guard_reads_every_role_and_refuses_what_it_cannot_read():
+    roles = ("system", "assistant", "user")
+    with Rig(example("guard", model="small")) as rig:
+        result = rig.send(messages=[{"role": each, "content": each} for each in roles])
+        assert result.asked[0].sent["messages"][1]["content"].split() == list(roles)
+        tokens = rig.send(endpoint="completions", prompt=[1, 2], asked=["safe"])
+        assert (tokens.error["code"], tokens.sent) == ("content_filter", None)
+
+
+def test_retry_lets_no_second_choice_out_unchecked():
+    assert run(example("retry", pattern="."), n=2).error["param"] == "n"
 
 
 @each_way
@@ -147,6 +160,11 @@ def test_own_backend(way):
         result = rig.send("a b c", model="backwards", **way)
         assert (result.text, result.sent, result.error) == ("c b a", None, None)
         assert rig.send("a b c", **way).text == "a b c"
+        limit = {"max_output_tokens" if way["endpoint"] == "responses" else "max_tokens": 2}
+        cut = rig.send("a b c", model="backwards", **way, **limit)
+        (whole,) = cut.json.get("choices", [cut.json])
+        ending = whole.get("finish_reason") or whole.get("stop_reason") or whole["status"]
+        assert cut.text == "c b" and ending in ("length", "max_tokens", "incomplete")
 
 
 def test_those_that_answer_leave_a_guards_question_alone():

@@ -6,7 +6,7 @@ That is a whole reply whose client gave up, and a response that runs on in the b
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -41,11 +41,22 @@ class Generation:
 class UnseenOutput:
     def __init__(self) -> None:
         #: Those of the configs that are running, since a response may outlast its own.
-        self.routers: list[Router] = []
+        self._routers: list[Router] = []
         self._paces: dict[str, float] = {}
         #: By key and id, each waiting for a background response's counts.
         self._followed: dict[str, dict[str, asyncio.Future[Counts]]] = {}
         self._polling: set[asyncio.Task[None]] = set()
+
+    @contextlib.asynccontextmanager
+    async def polling_by(self, router: Router) -> AsyncIterator[None]:
+        """The last config to end charges for what is still running, while its plugins can hear."""
+        self._routers.append(router)
+        try:
+            yield
+        finally:
+            self._routers.remove(router)
+            if not self._routers:
+                await self.close()
 
     def note_pace(self, generation: Generation, output: int) -> None:
         if (each := output / generation.choices) >= _SHOWS_THE_PACE:
@@ -101,7 +112,7 @@ class UnseenOutput:
         while time.monotonic() < generation.began + timeout:
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE)
-            replicas = [each for router in self.routers for each in router.replicas]
+            replicas = [each for router in self._routers for each in router.replicas]
             if not (homes := [r for r in replicas if (r.backend_name, r.url) == place]):
                 return
             with contextlib.suppress(Failure):

@@ -53,8 +53,7 @@ class App:
         for chain in self.config.chains:
             self._stack.push_async_callback(chain.finished)
         await self.router.start()
-        (routers := self.services.unseen_output.routers).append(self.router)
-        self._stack.callback(routers.remove, self.router)
+        await self._stack.enter_async_context(self.services.unseen_output.polling_by(self.router))
 
     async def close(self) -> None:
         await self._stack.aclose()

@@ -79,6 +79,18 @@ async def test_a_background_response_is_charged_once_it_ends(metered, upstream, 
     assert [row[-4:-1] for row in await rows_in(db, 1)] == [(9, 0, 500)]
 
 
+async def test_a_background_response_that_outlasts_the_proxy_is_estimated(serve, upstream, db):
+    upstream.replies({"id": "resp_1", "object": "response", "output": [], "status": "queued"})
+    run = await serve(plugins=["usage"], keys=KEYS)
+    body = {"model": "m", "input": "hi", "background": True}
+    await run.client.post("/v1/responses", body, headers=AS_B)
+    await asyncio.sleep(0.1)
+    run.server.process.terminate()
+    await asyncio.to_thread(run.server.process.wait)
+    (row,) = await rows_in(db, 1)
+    assert row.estimated and row.input_tokens > 0 and row.output_tokens > 0
+
+
 async def test_cache_hits_and_refusals_are_free_and_strangers_leave_no_row(metered, db):
     client = await metered("validate", {"cache": {"when": "always"}}, prices=PRICES)
     assert (await client.post(CHAT, REQUEST, headers={"api-key": "wrong"})).status == 401

@@ -188,6 +188,8 @@ class Event(Payload):
 
 
 def comment_lines(text: str) -> bytes:
+    if text.isascii() and "\n" not in text and "\r" not in text:
+        return f": {text}\n".encode()
     return _field(b": ", text.encode("utf-8", "backslashreplace"))
 
 

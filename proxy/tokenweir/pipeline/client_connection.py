@@ -34,14 +34,18 @@ class Connection(web.RequestHandler):
     """Is dropped when its client stops reading. That cancels the request, as a hang-up does."""
 
     send_timeout: float
+    #: In place of aiohttp's property, since it is read for every token.
+    writing_paused = False
     _send_timer: asyncio.TimerHandle | None = None
 
     def pause_writing(self) -> None:
         super().pause_writing()
+        self.writing_paused = True
         self._watch(self.transport)
 
     def resume_writing(self) -> None:
         super().resume_writing()
+        self.writing_paused = False
         self._stop_watching()
 
     def force_close(self) -> None:

@@ -13,6 +13,7 @@ from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net import headers, websocket
 from tokenweir.net.body_budget import UNCOUNTED
+from tokenweir.net.reply_head import WITHOUT_BODY, ChunkedResponse
 from tokenweir.pipeline.client_connection import reset
 from tokenweir.pipeline.translation import Translation
 from tokenweir.plugin_host.chain import Chain, blame
@@ -88,6 +89,13 @@ class Responder:
             response.content_length = length
         await response.prepare(self.request)
         return response
+
+    async def begin_events(self, status: int, sent: headers.Headers) -> web.StreamResponse:
+        request = self.request
+        if request.version != (1, 1) or request.method == "HEAD" or status in WITHOUT_BODY:
+            return await self.begin(status, sent)
+        self._begun = ChunkedResponse(status, self._with_added(sent), request.keep_alive)
+        return self._begun
 
     async def relay_body(self, head: Reply, upstream: UpstreamResponse) -> web.StreamResponse:
         response = await self.begin(head.status, head.headers, upstream.length)

@@ -64,7 +64,7 @@ class Stream:
             events = await stages.connect(self._exchange, source)
             status, sent = self._upstream.status, self._upstream.headers
             sent["X-Accel-Buffering"] = "no"
-            writer.open(response := await responder.begin(status, sent))
+            writer.open(response := await responder.begin_events(status, sent))
             try:
                 pumping: Awaitable[None] = writer.writing_at_each_pause(self._pump(events, writer))
                 if stages.may_hang:
@@ -86,7 +86,7 @@ class Stream:
             # Clients hang up as soon as they have read the end, which is no cancellation.
             self._error = self._error or (translation.error if translation else None)
             responder.end(self._error or (502 if self._meter.saw_error else status))
-            await response.write_eof(last)
+            await writer.end(response, last)
             return response
         finally:
             if self._error is not None and responder.error is None:

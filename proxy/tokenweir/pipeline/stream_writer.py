@@ -10,6 +10,7 @@ from aiohttp import web
 
 from tokenweir.apis.base import Api
 from tokenweir.net.event import Event, comment_lines
+from tokenweir.net.reply_head import LAST_CHUNK, ChunkedResponse
 from tokenweir.pipeline.translation import Translation
 from tokenweir.util.errors import Reject
 
@@ -29,7 +30,7 @@ class StreamWriter:
         self._pieces: list[bytes] = []
         self._size = 0
         self._after_id = self._is_chunked = False
-        self._last_with_data = self._seen_by_timer = b""
+        self._head = self._last_with_data = self._seen_by_timer = b""
         #: What the stream is waiting for, or last was.
         self.awaited: object = None
         self._written_at = time.monotonic()
@@ -37,7 +38,8 @@ class StreamWriter:
         self._timer: asyncio.TimerHandle | None = None
 
     def open(self, prepared: web.StreamResponse) -> None:
-        self._is_chunked = "Transfer-Encoding" in prepared.headers
+        if isinstance(prepared, ChunkedResponse):
+            self._is_chunked, self._head = True, prepared.head
         self._timer = self._loop.call_later(self._keepalive, self._cover_silence)
 
     def close(self) -> None:
@@ -51,6 +53,15 @@ class StreamWriter:
             self.put(self._api.error_event(error, self._last_events))
         self.close()
         return self.take() + (b"" if error else terminator)
+
+    async def end(self, response: web.StreamResponse, last: bytes) -> None:
+        if not self._is_chunked:
+            return await response.write_eof(last)
+        if not self._send(last, time.monotonic(), LAST_CHUNK):
+            if not self._protocol.writing_paused:
+                raise ConnectionResetError
+            await self._request.writer.drain()
+        return None
 
     @property
     def has_events(self) -> bool:
@@ -108,7 +119,7 @@ class StreamWriter:
                 return
             finally:
                 thrown = None
-            if self._pieces:
+            if self._pieces or self._head:
                 self._write()
             try:
                 yield awaited
@@ -138,17 +149,20 @@ class StreamWriter:
         return data
 
     def _write(self) -> None:
-        if self._timer is not None and (data := self.take()):
+        if self._timer is not None and ((data := self.take()) or self._head):
             if b"data:" in data:
                 self._last_with_data = data
             self._send(data, time.monotonic())
 
-    def _send(self, data: bytes, now: float) -> bool:
+    def _send(self, data: bytes, now: float, ending: bytes = b"") -> bool:
         self._written_at = now
         # A hang-up also cancels the handler, which deals with it.
         if (transport := self._protocol.transport) is None or transport.is_closing():
             return False
-        transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+        if self._is_chunked:
+            head, self._head = self._head, b""
+            data = b"%b%x\r\n%b\r\n%b" % (head, len(data), data, ending) if data else head + ending
+        transport.write(data)
         if self._protocol.writing_paused:
             self._size = _FULL  # So that a plugin with events of its own is held up too.
             return False

@@ -5,18 +5,14 @@ At the first request that is not plain, aiohttp takes over for the rest of the c
 
 import asyncio
 import contextvars
-import functools
 import math
-import time
-from email.utils import formatdate
 from typing import Any
 
 from aiohttp import StreamReader, hdrs, web
-from aiohttp.http import SERVER_SOFTWARE
 
 from tokenweir.backends.client.deadline import Deadline
 from tokenweir.config.model import Config
-from tokenweir.net import headers
+from tokenweir.net.reply_head import WITHOUT_BODY, reply_head
 from tokenweir.pipeline.client_connection import Connection, Handler, HttpServer
 from tokenweir.server.plain_request import LARGEST_BODY, Arrived, read_head
 
@@ -103,14 +99,14 @@ class PlainConnection(Connection):
                     await request.writer.drain()
             if self._missing:
                 await asyncio.wait_for(self._arriving.wait_eof(), _LINGER)
-            is_kept = response.keep_alive is not False and not self._is_last
+            is_kept = response.keep_alive is not False and self.transport is not None
         except (ConnectionError, TimeoutError):
             pass
         except Exception:
             self.log_exception("Unhandled exception")
         finally:
             self._serving = None
-            if not is_kept:
+            if self._is_last or not is_kept:
                 self.force_close()
         self.idle.set(self.keepalive_timeout)
         if self._early and self.transport is not None:
@@ -155,15 +151,7 @@ def _as_bytes(response: web.StreamResponse) -> bytes | None:
     if type(response) is not web.Response or response.keep_alive is not None:
         return None
     body, sent, status = response.body, response.headers, response.status
-    if type(body) is not bytes or not 0 < len(body) <= LARGEST_BODY or status in (204, 304):
+    if type(body) is not bytes or not 0 < len(body) <= LARGEST_BODY or status in WITHOUT_BODY:
         return None
     sent[hdrs.CONTENT_LENGTH] = str(len(body))
-    sent.setdefault(hdrs.CONTENT_TYPE, "application/octet-stream")
-    sent.setdefault(hdrs.DATE, _date(int(time.time())))
-    sent.setdefault(hdrs.SERVER, SERVER_SOFTWARE)
-    return headers.head(f"HTTP/1.1 {status} {response.reason}", sent) + body
-
-
-@functools.lru_cache(maxsize=1)
-def _date(since_epoch: int) -> str:
-    return formatdate(since_epoch, usegmt=True)
+    return reply_head(status, sent) + body

@@ -44,6 +44,7 @@ class Arrived:
 class PlainRequest:
     """It stands in for a `web.BaseRequest`, and makes one only when more is asked of it."""
 
+    version, keep_alive = HttpVersion11, True
     content: Arrived | StreamReader
     _whole: web.BaseRequest | None = None
 

@@ -72,6 +72,8 @@ class Responder:
         """So that it counts for as long as the client takes to read it."""
         self._begun = response
         await response.prepare(self.request)
+        # Or aiohttp would copy the whole body, to join it to the head.
+        self.request.writer.send_headers()
         await response.write_eof()
 
     async def _as_stream(self, reply: Reply) -> bytes:

@@ -28,6 +28,7 @@ _LARGE_REQUEST, _SMALL_REQUEST, _REPLY = 1, 1 / 3, 1 / 8
 class BodyBudget:
     def __init__(self) -> None:
         self.used = 0
+        self._unmeasured = asyncio.Lock()
         self._by_client: dict[str, int] = {}
         #: What each client's waiting bodies hold already.
         self._stalled: collections.Counter[str] = collections.Counter()
@@ -72,6 +73,11 @@ class Hold:
         self._is_waiting = False
         self.size = 0
         self._reply: Hold | None = None
+
+    @property
+    def unmeasured(self) -> asyncio.Lock:
+        """Held while a large body is parsed and not yet counted, so that only one ever is."""
+        return self._budget._unmeasured
 
     def try_to_grow(self, size: int, may_reach: int = 0) -> bool:
         """Take `size` in all, if there is room for all that the body may come to.

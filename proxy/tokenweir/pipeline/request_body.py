@@ -114,11 +114,13 @@ async def read_request(
         pieces[:] = [data := b"".join(pieces)]
         if on_bytes:
             on_bytes(data, True)
-        body, memory = await _parse(data)
+        body, memory = await _parse(data, hold)
         if memory > size and not hold.try_to_grow(memory := memory + least - size):
             del body  # What waits must hold no more than the budget knows of.
             await hold.grow(memory)
-            body, _ = await _parse(data)
+            body, _ = await _parse(data, hold)
+        if size > LARGE:
+            await let_streams_run()
     except Reject as refusal:
         if needs_json or refusal.status == 503:
             raise
@@ -138,7 +140,7 @@ async def read_content(
     exchange.content = data = b"".join(pieces)
     try:
         await _refuse_too_many_values(pieces)
-        body, memory = await _parse(data)
+        body, memory = await _parse(data, hold)
     except Reject:
         return RequestBody(data, None, hold)
     await hold.grow(least + memory - len(data))
@@ -153,10 +155,20 @@ async def hold_copy(body: dict[str, Any], size: int, hold: Hold) -> RequestBody:
     return RequestBody(None, model if isinstance(model, str) else None, hold, size)
 
 
-async def _parse(data: bytes) -> tuple[dict[str, Any], int]:
+async def _parse(data: bytes, hold: Hold) -> tuple[dict[str, Any], int]:
     """The body, and about how much memory it takes."""
-    if (size := len(data)) > LARGE:
+    if (size := len(data)) <= LARGE:
+        body, is_standard = _load(data)
+        return body, _measure(body, data, is_standard) if size > 2 * MAX_DEPTH else size
+    async with hold.unmeasured:
         await let_streams_run()
+        body, is_standard = _load(data)
+        await let_streams_run()
+        return body, _measure(body, data, is_standard)
+
+
+def _load(data: bytes) -> tuple[dict[str, Any], bool]:
+    """The body, and whether it is all of built-in types."""
     is_standard = True
     try:
         try:
@@ -166,11 +178,11 @@ async def _parse(data: bytes) -> tuple[dict[str, Any], int]:
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
-        message = f"The request body is not valid JSON: {error if size else 'it is empty'}"
+        message = f"The request body is not valid JSON: {error if data else 'it is empty'}"
         raise Reject(message, code="invalid_json") from None
     if not isinstance(body, dict):
         raise Reject("The request body must be a JSON object.", code="invalid_json")
-    return body, _measure(body, data, is_standard) if size > 2 * MAX_DEPTH else size
+    return body, is_standard
 
 
 async def _refuse_too_many_values(pieces: list[bytes]) -> None:

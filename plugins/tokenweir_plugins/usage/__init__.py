@@ -124,7 +124,8 @@ class Usage:
                 continue
             tab.holds.append(hold := Hold(meter, min(amount, limit.amount)))
             if not hold.take_quietly(limit):
-                await hold.take(limit, books.store)
+                is_covered = functools.partial(self._is_held, exchange.parent, meter)
+                await hold.take(limit, books.store, is_covered)
 
     def _is_held(self, exchange: Exchange | None, meter: Meter) -> bool:
         """A further request must not wait for the request that is waiting for it."""

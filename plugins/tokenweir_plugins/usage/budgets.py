@@ -11,6 +11,7 @@ import datetime
 import math
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -121,7 +122,8 @@ class Hold:
             self._is_untold = True
         return self._is_untold
 
-    async def take(self, limit: Limit, store: Store) -> None:
+    async def take(self, limit: Limit, store: Store, is_covered: Callable[[], bool]) -> None:
+        """Wait for room, or until `is_covered` says that another hold stands for this one."""
         meter, pause, began = self.meter, 0.01, time.monotonic()
         while True:
             limit.check(meter)
@@ -136,6 +138,8 @@ class Hold:
             if meter.spent + held + meter.untold_holds < limit.amount:
                 return
             await self.release(store)
+            if is_covered():
+                return
             if time.monotonic() > began + EDGE_PATIENCE:
                 message = (
                     f"The running requests of the key {meter.key} may use the rest of its budget "

@@ -166,3 +166,27 @@ async def test_deleting_a_key_revokes_it_though_its_budget_stays(serve):
     run.configure(keys={"team-b": KEYS["team-b"]})
     await run.reload()
     assert [(await run.fresh(1, headers=key))[0].status for key in (AS_A, AS_B)] == [401, 200]
+
+
+async def test_a_further_request_stops_waiting_once_its_parent_is_let_in(
+    metered, plugin, upstream, monkeypatch
+):
+    asking = plugin("""
+        @hookimpl
+        async def on_request(exchange):
+            if exchange.body.get("user"):
+                exchange.state["asking"] = asyncio.create_task(exchange.ask(exchange.body))
+                await asyncio.sleep(0.15)
+
+        @hookimpl
+        async def on_response(exchange):
+            return await exchange.state["asking"] if "asking" in exchange.state else None
+    """)
+    monkeypatch.setattr(budgets, "EDGE_PATIENCE", 1)
+    # The further request looks again only after its parent has found room.
+    monkeypatch.setattr(budgets.random, "uniform", lambda *_: 25)
+    slow_hundreds(upstream, 0.1)
+    client = await metered(str(asking), budgets=tokens(1000))
+    first = asyncio.create_task(client.chat())
+    await eventually(lambda: upstream.requests)
+    assert [(await each).status for each in (client.chat(user="asks"), first)] == [200, 200]

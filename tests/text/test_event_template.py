@@ -81,3 +81,9 @@ def test_what_an_earlier_plugin_wrote_is_rewritten_too():
 
     *_, (_, last) = rewritten(Rewrite("secret", "[gone]"), [SHAPES[0] % '"a"'] * 2, edit)
     assert last["choices"][0]["delta"]["content"] == "[gone]"
+
+
+def test_a_text_that_looks_like_the_json_around_it_is_not_taken_for_that():
+    lines = [f'{{"choices":[{{"index":0,"delta":{{"content":"{text}"}}}}]}}' for text in ":::1 "]
+    sent = rewritten(Rewrite("::1", "[address]"), lines)
+    assert "".join(json["choices"][0]["delta"]["content"] for _, json in sent) == ":[address] "

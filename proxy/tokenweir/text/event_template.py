@@ -26,8 +26,10 @@ class EventTemplate:
         # Without escapes, a string has only one spelling.
         if not (data := event._bytes) or b"\\" in data or event._other_lines:
             return None
-        parts = data.split(_encode(text))
-        return cls(event._event, *parts) if len(parts) == 2 else None
+        before, found, after = data.partition(spelling := _encode(text))
+        # Two places may overlap: the text `:` is twice in `"content":":"`.
+        is_only_place = found and data.rfind(spelling) == len(before)
+        return cls(event._event, before, after) if is_only_place else None
 
     def text_of(self, event: Event) -> str | None:
         """None if the event differs from this one in anything else."""

@@ -103,9 +103,9 @@ def test_none_draws_what_is_banned_or_breaks_a_grammar(context, settings):
 @pytest.mark.parametrize(
     ("body", "order"),
     [
-        ({"samplers": ["top_k", "top_p", "infill"]}, "top_k top_p infill"),
-        ({"samplers": "tmx"}, "temperature min_p xtc"),
-        ({"samplers": "min-p;tfs;temp"}, "min_p temperature"),
+        ({"samplers": ["top_k", "top_p", "infill"]}, "penalties top_k top_p infill"),
+        ({"samplers": "tmx"}, "penalties temperature min_p xtc"),
+        ({"samplers": "min-p;tfs;penalties;temp"}, "min_p penalties temperature"),
         (
             {"sampler_order": [6, 5, 0, 1, 3, 4, 2]},
             "penalties dry top_n_sigma temperature adaptive_p top_k typical_p top_p min_p xtc",
@@ -131,6 +131,7 @@ async def complete(client, **fields):
         ({"dry_multiplier": 100, "dry_sequence_breakers": '"a", "\\n"'}, "aaaaaa"),
         ({"dry_multiplier": 100, "samplers": ["temperature"]}, "aaaaaa"),
         ({"xtc_probability": 1, "xtc_threshold": 0, "top_k": 2, "top_p": 1, "min_p": 0}, "bbbbbb"),
+        ({"repetition_penalty": 1000, "samplers": ["temperature"], "max_tokens": 2}, "ab"),
         ({"mirostat_mode": 2, "temperature": 1}, "aaaaaa"),
     ],
     ids=str,

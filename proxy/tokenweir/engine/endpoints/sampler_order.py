@@ -26,8 +26,9 @@ def sampler_order(body: dict[str, Any]) -> tuple[str, ...]:
     """A name that is not ours is passed over: its sampler is refused unless it is off."""
     field = next((name for name in _LISTS if body.get(name)), None)
     order = _listed(body[field], field) if field else list(USUAL_ORDER)
-    # Only in llama.cpp's list does leaving a sampler out turn it off.
-    for at, stage in enumerate(USUAL_ORDER) if field != "samplers" else ():
+    # Only in llama.cpp's list does leaving a sampler out turn it off. The penalties stay: they
+    # are off unless the request sets them, and its older lists had no name for them.
+    for at, stage in enumerate(("penalties",) if field == "samplers" else USUAL_ORDER):
         if stage not in order:
             order.insert(order.index(USUAL_ORDER[at - 1]) + 1 if at else 0, stage)
     is_last = body.get("temperature_last")

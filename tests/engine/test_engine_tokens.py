@@ -93,6 +93,14 @@ async def test_a_prompt_far_beyond_the_context_is_counted_exactly(client):
     assert long.json["input_tokens"] - short.json["input_tokens"] == 200_000
 
 
+@pytest.mark.filterwarnings("ignore:Sending a large body")
+async def test_megabytes_are_estimated_so_that_an_agent_learns_to_compact(client):
+    text = "zq " * 10**6 + "é" * 10**6
+    body = {"model": "m", "messages": [{"role": "user", "content": text}]}
+    counted = (await client.post("/v1/messages/count_tokens", body)).json["input_tokens"]
+    assert counted == pytest.approx(4 * 10**6, rel=0.02)
+
+
 def test_megabytes_are_refused_unread():
     qwen, text = tokenizer("qwen2"), "é" * (2**21 + 1)
     with pytest.raises(Reject, match="prompt comes to 4194306 bytes, and at most 4194304"):

@@ -173,10 +173,11 @@ class Generator:
         return turn.prompt
 
     def _count(self, body: Json) -> Json:
-        if (turn := self._turn(body)).marks.images:
+        turn = self._turn(body)
+        if turn.marks.images and self._prompts.is_countable(turn.prompt):
             count = len(self._with_images(turn, ascii(body.get("cache_salt"))).tokens)
         else:
-            count = len(self._prompts.all_of(turn.prompt))
+            count = self._prompts.count(turn.prompt)
         return {"object": "response.input_tokens", "input_tokens": count}
 
     def _apply_template(self, body: Json) -> Json:

@@ -13,6 +13,7 @@ _CHARACTERS_AT_ONCE = 8192
 _USUAL_LONGEST_TOKEN = 16
 # Tokenizing cannot be interrupted, and this much takes a few seconds.
 _MOST_BYTES = 4 * 2**20
+_SAMPLES, _SAMPLE_SIZE = 128, 2048
 # Cutting a text changes the tokens near the cut, so this many more are read than are kept.
 _MARGIN = 64
 
@@ -73,6 +74,20 @@ class PromptReader:
         self.check_size(prompt, "messages")
         return self._tokenize(prompt)
 
+    def count(self, prompt: str) -> int:
+        """Never refused, since agents count to learn that they must shorten their history.
+
+        A prompt that is too long to tokenize is estimated from evenly spaced samples.
+        """
+        if self.is_countable(prompt):
+            return len(self._tokenize(prompt))
+        starts = range(0, len(prompt), len(prompt) // _SAMPLES)
+        sample = "".join([prompt[start : start + _SAMPLE_SIZE] for start in starts])
+        return len(self._tokenize(sample)) * len(prompt) // len(sample)
+
+    def is_countable(self, text: str) -> bool:
+        return _bytes_in(text) <= self._most_bytes
+
     def plain(self, text: str, param: str) -> list[int]:
         """The tokens of a text that is a part of a prompt, with no special ones."""
         self._refuse_if_far_too_long(text, param, param)
@@ -89,7 +104,7 @@ class PromptReader:
             size *= 2
 
     def check_size(self, text: str, param: str) -> None:
-        self.check_bytes(len(text.encode(errors="replace")), param)
+        self.check_bytes(_bytes_in(text), param)
 
     def check_bytes(self, size: int, param: str) -> None:
         if size > self._most_bytes:
@@ -154,3 +169,7 @@ class PromptReader:
     def too_long(self, param: str, problem: str) -> Reject:
         message = f"This model's maximum context length is {self.context} tokens, but {problem}."
         return Reject(message, param=param, code="context_length_exceeded")
+
+
+def _bytes_in(text: str) -> int:
+    return len(text.encode(errors="replace"))

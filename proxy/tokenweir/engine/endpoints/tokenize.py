@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -15,7 +15,7 @@ from tokenweir.util import jsonio
 from tokenweir.util.errors import Reject
 
 # A text that cannot be longer than this is not measured before it is joined.
-_FEW_BYTES = 4 * 2**20
+_FEW_BYTES = 32 * 2**20
 
 
 class _TokenizeRequest(msgspec.Struct):
@@ -30,22 +30,6 @@ class _TokenizeRequest(msgspec.Struct):
     return_token_strs: bool | None = None
 
 
-class _DetokenizeRequest(msgspec.Struct):
-    tokens: list[int] | None = None
-
-
-class _Spellings(dict[int, bytes]):
-    """Checks each token id once, which is quicker than checking every token of every request."""
-
-    def __init__(self, vocabulary: Vocabulary, prompts: PromptReader) -> None:
-        self._vocabulary = vocabulary
-        self._prompts = prompts
-
-    def __missing__(self, token: int) -> bytes:
-        spelling = self[token] = self._vocabulary.spelling(self._prompts.token_id(token, "tokens"))
-        return spelling
-
-
 class Tokenizer:
     def __init__(
         self,
@@ -56,7 +40,11 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._prompts = prompts
         self._chat_prompt = chat_prompt
-        self._spellings = _Spellings(vocabulary, prompts)
+        token_id = Annotated[int, msgspec.Meta(ge=0, lt=vocabulary.size)]
+        fields = [("tokens", list[token_id] | None, None)]
+        self._detokenize_request: Any = msgspec.defstruct("DetokenizeRequest", fields)
+        #: By token, its bytes as Latin-1 text, which joins three times as fast. None until needed.
+        self._spellings: list[Any] = [None] * vocabulary.size
         self._with_piece = functools.cache(self._describe)
         self._stored_text = functools.cache(vocabulary.stored_text)
 
@@ -106,13 +94,24 @@ class Tokenizer:
         return msgspec.Raw(jsonio.dumps({"id": token, "piece": piece}))
 
     def detokenize(self, body: Json) -> Json:
-        tokens = read_fields(body, _DetokenizeRequest).tokens
+        tokens = read_fields(body, self._detokenize_request).tokens
         if tokens is None:
             raise Reject("tokens is required", param="tokens")
-        pieces = list(map(self._spellings.__getitem__, tokens))
-        if len(tokens) * self._vocabulary.longest_token > _FEW_BYTES:
-            self._prompts.check_bytes(sum(map(len, pieces)), "tokens")
-        text = b"".join(pieces).decode(errors="replace")
+        try:
+            data = self._spell(tokens)
+        except TypeError:  # Catching a missing spelling is quicker than looking for one.
+            for token in set(tokens):
+                self._spellings[token] = self._vocabulary.spelling(token).decode("latin-1")
+            data = self._spell(tokens)
+        self._prompts.check_bytes(len(data), "tokens")
+        text = data.decode(errors="replace")
         # llama-server keeps the space that some tokenizers put before a text, and vLLM does not.
         prompt = text.removeprefix(" ") if self._vocabulary.adds_space else text
         return {"content": text, "prompt": prompt}
+
+    def _spell(self, tokens: list[int]) -> bytes:
+        spellings = self._spellings
+        pieces = [spellings[token] for token in tokens]
+        if len(tokens) * self._vocabulary.longest_token > _FEW_BYTES:
+            self._prompts.check_bytes(sum(map(len, pieces)), "tokens")
+        return "".join(pieces).encode("latin-1")

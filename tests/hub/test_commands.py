@@ -160,6 +160,26 @@ async def test_a_failed_start_shows_its_output_in_the_log_alone(proxy, upstream,
     assert await client.series("replica_up", backend="a") == 0
 
 
+@pytest.mark.parametrize(
+    ("arguments", "keys"),
+    [
+        (["--api-key", "sk-other,sk-hidden"], {}),
+        (["-hft", "sk-hidden"], {}),
+        ([], {"headers": {"Authorization": "Bearer sk-hidden"}}),
+    ],
+)
+async def test_a_key_is_masked_however_it_is_given(proxy, capfd, arguments, keys):
+    client = await proxy(backends={"a": toy("a", "fails", "sk-hidden", *arguments, **keys)})
+    assert (await client.chat()).status == 503
+    shown = capfd.readouterr().err
+    assert "[a] out of memory" in shown and "sk-hidden" not in shown
+
+
+async def test_a_variable_may_start_with_the_home_folder(proxy):
+    client = await proxy(backends={"a": toy("a", env={"SUFFIX": "~/models"})})
+    assert await said(client, "a") == f"a{os.path.expanduser('~')}/models"
+
+
 async def test_a_failed_start_is_not_repeated_for_nobody(proxy, pids, caplog):
     client = await proxy(backends={"a": toy("a", "idles", start_timeout=0.7)})
     impatient = asyncio.create_task(client.chat())

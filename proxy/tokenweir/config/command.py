@@ -18,7 +18,9 @@ from tokenweir.util.units import Period
 
 #: The keys that mean nothing without `command`.
 NEED_COMMAND = ("env", "preload", "idle_unload", "start_timeout")
-_SECRET_NAME = re.compile(r"(key|token|secret|password|credentials?)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(key|token|secret|password|credentials?|^-hft)$", re.IGNORECASE)
+# A value may be several keys with commas between them, or a key after its scheme.
+_AROUND_KEYS = re.compile(r"^(?:Bearer|Basic|Token) +|\s*,\s*", re.IGNORECASE)
 _SHORTEST_SECRET = 6
 
 
@@ -39,7 +41,8 @@ class CommandOptions:
         self, folder: Path, address: Address, health_path: str, interval: float, held: list[str]
     ) -> ServerCommand:
         """`held` are the backend's other secrets. Raises ValueError about the command."""
-        arguments = [os.path.expanduser(a) if a.startswith("~/") else a for a in self.command or ()]
+        arguments = list(map(_with_home, self.command or ()))
+        env = {name: _with_home(value) for name, value in self.env.items()}
         if os.name != "posix":
             raise ValueError("needs process groups; on Windows, run tokenweir under WSL")
         if not arguments or not arguments[0]:
@@ -59,10 +62,11 @@ class CommandOptions:
         paths = [health_path, "/health"] if health_path == "/v1/models" else [health_path]
         url = URL(address.url)
         host = url.raw_host or ""
-        secrets = {*held, *_named_as_secrets(arguments, os.environ | self.env)}
+        values = (*held, *_named_as_secrets(arguments, os.environ | env))
+        secrets = {part for value in values for part in (value, *_AROUND_KEYS.split(value))}
         return ServerCommand(
             arguments,
-            self.env,
+            env,
             str(folder),
             host,
             url.port or 0,
@@ -75,6 +79,10 @@ class CommandOptions:
             self.idle_unload,
             sorted(each for each in secrets if len(each) >= _SHORTEST_SECRET),
         )
+
+
+def _with_home(text: str) -> str:
+    return os.path.expanduser(text) if text.startswith("~/") else text
 
 
 def _named_as_secrets(arguments: list[str], env: dict[str, str]) -> Iterator[str]:

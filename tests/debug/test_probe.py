@@ -45,6 +45,8 @@ class Vllm:
         replies["completions"] = {"choices": [{"text": " 4"}]}
         replies["embeddings"] = {"data": [{"embedding": [0.5]}]}
         replies["rerank"] = {"results": [{"index": 0, "relevance_score": 0.5}]}
+        if "only embeds" in self.faults and api != "embeddings":
+            return web.json_response({"message": "The model does not support that"}, status=400)
         if "tools" in body and "refuses tools" in self.faults:
             return web.json_response({"message": "no \x1b[2Jparser for sk-secret"}, status=400)
         if "response_format" in body and "overloaded" in self.faults:
@@ -62,6 +64,8 @@ class Vllm:
             wants_to = "weather" in prompt and "shy" not in faults
             if "calls as text" in faults:
                 message["content"] = f"<tool_call>{json.dumps(CALL['function'])}"
+            elif is_required and "rambles" in faults:
+                choice["finish_reason"] = "length"
             elif is_required or wants_to or "eager" in faults:
                 message["tool_calls"] = [CALL]
         if wanted := body.get("response_format"):
@@ -142,6 +146,7 @@ NO, UNCLEAR = "no", "could not tell"
         (["shy"], {"tools": UNCLEAR}),
         (["drops required"], {"required call": NO}),
         (["drops required", "eager"], {"required call": UNCLEAR}),
+        (["rambles"], {"required call": NO}),
         (["any JSON"], {"JSON Schema": NO}),
         (["overloaded"], {"JSON Schema": UNCLEAR}),
         (["endless"], dict.fromkeys(["tools", "required call", "JSON Schema"], UNCLEAR)),
@@ -160,6 +165,13 @@ async def test_each_fault_shows_in_its_own_rows(run, upstream, faults, differenc
     verdicts = await run(api_key="sk-secret")
     assert {name: verdict for name, verdict in verdicts.items() if verdict != "yes"} == differences
     assert "sk-secret" not in run.output and "\x1b" not in run.output
+
+
+async def test_a_server_of_embeddings_lacks_the_rest_and_needs_no_flag_for_it(run, upstream):
+    Vllm(upstream, "only embeds")
+    verdicts = await run()
+    assert [verdicts[name] for name in ("chat", "embeddings", "rerank")] == [NO, "yes", NO]
+    assert "start the server with" not in run.output
 
 
 async def test_the_same_chat_reply_to_everything_proves_only_chat(run):
@@ -219,3 +231,4 @@ async def test_the_command_tries_an_embedded_model(tmp_path, random_gguf):
     assert process.returncode == 0
     for name in ("chat", "completions", "streamed usage", "prefix cache"):
         assert re.search(rf"^  {name} +yes", output, re.MULTILINE), output
+    assert re.search(r"^  messages +no +the proxy translates it to chat", output, re.MULTILINE)

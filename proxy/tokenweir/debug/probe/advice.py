@@ -13,10 +13,15 @@ _FLAGS = {
     ("vllm", "tools", "no"): "--enable-auto-tool-choice and its model's --tool-call-parser",
     ("vllm", "reasoning field", "no"): "its model's --reasoning-parser",
     ("vllm", "prefix cache", "no"): "--enable-prefix-caching",
-    ("vllm", "prefix cache", "could not tell"): "--enable-prompt-tokens-details",
+    # vLLM and SGLang may leave out a count of 0, so no count can also mean that the cache is off.
+    ("vllm", "prefix cache", "could not tell"): (
+        "--enable-prompt-tokens-details and --enable-prefix-caching"
+    ),
     ("sglang", "tools", "no"): "its model's --tool-call-parser",
     ("sglang", "reasoning field", "no"): "its model's --reasoning-parser",
-    ("sglang", "prefix cache", "could not tell"): "--enable-cache-report",
+    ("sglang", "prefix cache", "could not tell"): (
+        "--enable-cache-report, and without --disable-radix-cache"
+    ),
     ("llamacpp", "tools", "no"): "--jinja, and a --chat-template-file that has tools",
     ("llamacpp", "reasoning field", "no"): "--reasoning-format deepseek",
 }
@@ -50,6 +55,8 @@ def _is_no(findings: dict[str, Finding], name: str) -> bool:
 
 
 def flags_for(subject: Subject, findings: dict[str, Finding]) -> list[str]:
+    if findings["chat"].verdict != "yes":
+        return []
     kind = (subject.dialect or "").partition("-")[0]
     return [
         f"{name}: start the server with {flag}"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tokenweir.apis.base import Json
 from tokenweir.apis.endpoints import APIS
 from tokenweir.apis.shapes import carries_output
+from tokenweir.backends.embedded import Engine
 from tokenweir.debug.probe.subject import Finding, Refused, Subject, first_of, unclear
 
 _PROMPT = "Say hello."
@@ -21,6 +22,7 @@ SHAPES: dict[str, Callable[[Json], object]] = {
 }
 #: The proxy can translate these to chat.
 TRANSLATED = ("responses", "messages")
+_IS_TRANSLATED = Finding("no", "the proxy translates it to chat")
 
 
 def _request(subject: Subject, endpoint: str) -> Json:
@@ -36,6 +38,8 @@ def _request(subject: Subject, endpoint: str) -> Json:
 
 
 async def answers(endpoint: str, subject: Subject) -> Finding:
+    if endpoint in TRANSLATED and isinstance(subject.replica, Engine):
+        return _IS_TRANSLATED
     body = _request(subject, endpoint)
     try:
         json = await subject.post(endpoint, body)
@@ -44,7 +48,7 @@ async def answers(endpoint: str, subject: Subject) -> Finding:
             subject.broken_apis |= {endpoint} if refusal.is_final else set()
             raise
         if endpoint in TRANSLATED:
-            return Finding("no", "the proxy translates it to chat")
+            return _IS_TRANSLATED
         return Finding("no", str(refusal) if refusal.status == 501 else "")
     problem = None if SHAPES[endpoint](json) else "status 200, with a reply of another shape"
     if not problem and endpoint in TRANSLATED:

@@ -55,18 +55,26 @@ async def tools(subject: Subject) -> Finding:
 
 
 async def required_call(subject: Subject) -> Finding:
+    doubt = f"no call within {_ROOM} tokens"
     for prompt in _NEED_NO_TOOL:
         turn = await subject.chat(prompt, _ROOM, tools=[_TOOL], tool_choice="required")
-        if not _has_call(turn):
-            if not turn.is_cut:
-                return Finding("no", "ignored: the reply ended without a valid call")
-            doubt = f"no call within {_ROOM} tokens"
-            continue
+        if not (_has_call(turn) or turn.is_cut):
+            return Finding("no", "ignored: the reply ended without a valid call")
         free = await subject.chat(prompt, _ROOM, tools=[_TOOL])
-        if not free.message.get("tool_calls") and (free.text or not free.is_cut):
+        if free.message.get("tool_calls"):
+            doubt = "the model may make a call even when none is required"
+        elif _has_call(turn) and (free.text or not free.is_cut):
             return Finding("yes", "the model made a call only when it had to")
-        doubt = "the model may make a call even when none is required"
+        elif not free.is_cut and _is_prose(turn):
+            # As on llama-server, which lets any text come before the call.
+            return Finding("no", f"it only keeps the reply from ending: {_ROOM} tokens, no call")
     return unclear(doubt)
+
+
+def _is_prose(turn: Turn) -> bool:
+    """Whether it is text that is neither reasoning nor the start of a call."""
+    is_other = turn.message.get("tool_calls") or turn.text.lstrip().startswith(("<", "{", "["))
+    return bool(turn.text.strip()) and not is_other
 
 
 def _has_call(turn: Turn) -> bool:

@@ -38,6 +38,7 @@ _NOTICE = (
     "A paid API charges for them. A server of your own that ignores a hang-up generates "
     f"{hang_up.MOST_TOKENS:,} more."
 )
+_NEEDS_CHAT = unclear("it needs chat")
 _LONGEST_EVIDENCE = 200
 
 
@@ -94,22 +95,27 @@ class _Run:
         subject, listed = await self._meet(pool, replica)
         findings: dict[str, Finding] = {}
 
-        async def check(name: str, run: Check) -> Finding:
-            findings[name] = found = await _finding(run, subject, findings)
+        def show(name: str, found: Finding) -> None:
+            findings[name] = found
             print(
                 f"  {name:<17}{found.verdict:<16}{self._clean(found.evidence)}".rstrip(), flush=True
             )
-            return found
 
+        tried: dict[str, Finding | Refused] = {}
         for endpoint in api_checks.SHAPES:
-            await check(endpoint, functools.partial(api_checks.answers, endpoint))
+            run: Check = functools.partial(api_checks.answers, endpoint)
+            tried[endpoint] = await _try(run, subject, is_first=not tried)
+        has_worked = any(isinstance(e, Finding) and e.verdict == "yes" for e in tried.values())
+        for endpoint, outcome in tried.items():
+            show(endpoint, _judge(outcome, has_worked))
         for name, run in _CHAT_CHECKS.items():
-            await check(name, run if findings["chat"].verdict == "yes" else _needs_chat)
+            has_chat = findings["chat"].verdict == "yes"
+            show(name, _judge(await _try(run, subject), True) if has_chat else _NEEDS_CHAT)
         if isinstance(pool.options, UpstreamOptions):
             settings = advice.settings_for(pool.options, subject, findings, listed)
             self._settings[pool.name] = self._settings.get(pool.name, {}) | settings
             self._flags += [f"{pool.name}, {each}" for each in advice.flags_for(subject, findings)]
-        return any(finding.verdict == "yes" for finding in findings.values())
+        return has_worked
 
     async def _meet(self, pool: Pool, replica: Replica) -> tuple[Subject, list[str]]:
         """What the server is, and which of its models to try."""
@@ -163,21 +169,22 @@ class _Run:
         return None
 
 
-async def _finding(check: Check, subject: Subject, earlier: dict[str, Finding]) -> Finding:
+async def _try(check: Check, subject: Subject, is_first: bool = False) -> Finding | Refused:
     """Raises if the server is gone or silent, since the other checks would only wait for it too."""
     try:
         return await check(subject)
     except Refused as refusal:
-        # Until something has worked, a refusal may be about the model's name.
-        has_worked = any(finding.verdict == "yes" for finding in earlier.values())
-        if refusal.is_final and has_worked:
-            return Finding("no", f"refused, with {refusal}")
-        return unclear(str(refusal))
+        return refusal
     except Failure as failure:
-        if not earlier and (isinstance(failure, Unreachable) or failure.status == 504):
+        if is_first and (isinstance(failure, Unreachable) or failure.status == 504):
             raise
         return unclear(failure.message)
 
 
-async def _needs_chat(_: Subject) -> Finding:
-    return unclear("it needs chat")
+def _judge(outcome: Finding | Refused, has_worked: bool) -> Finding:
+    """Unless some request has worked, a refusal may be about the model's name."""
+    if isinstance(outcome, Finding):
+        return outcome
+    if outcome.is_final and has_worked:
+        return Finding("no", f"refused, with {outcome}")
+    return unclear(str(outcome))

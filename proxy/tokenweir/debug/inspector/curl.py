@@ -67,7 +67,7 @@ def _body(recording: Recording, masker: Masker, caveats: list[str]) -> str | Non
     is_whole = not recording.is_request_shortened and recording.body_kind != "start"
     if not is_whole or not 0 < len(recording.request.body) <= LARGEST_BODY:
         return None
-    text, is_masked = shown_body(recording, masker, indent=None)
+    text, is_masked = shown_body(recording, masker, is_indented=False)
     if recording.body_kind != "json" and ("\ufffd" in text or escape_controls(text) != text):
         return None
     if is_masked:

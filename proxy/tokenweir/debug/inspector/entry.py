@@ -185,7 +185,7 @@ def _preview(turns: list[Turn]) -> str:
     for turn in reversed(turns):
         if turn.role in ("system", "developer") and len(turns) > 1:
             continue
-        for block in sorted(reversed(turn.blocks), key=lambda b: b.kind not in ("text", "call")):
+        for block in sorted(turn.blocks[::-1], key=lambda b: b.kind not in ("text", "call")):
             said = block.text if block.kind == "text" else f"[{block.kind}]"
             if block.kind == "call":
                 first = next((value for _, value in block.arguments), block.text)

@@ -14,6 +14,7 @@ from tokenweir.debug.tracing.inject import parse_headers
 from tokenweir.debug.tracing.masking import MASK, Masker
 from tokenweir.debug.tracing.recording import Recording
 from tokenweir.net import headers
+from tokenweir.util import jsonio
 
 
 @dataclass
@@ -42,23 +43,20 @@ def why_not_replayable(recording: Recording) -> str | None:
     return None
 
 
-def shown_body(recording: Recording, masker: Masker, indent: int | None) -> tuple[str, bool]:
+def shown_body(recording: Recording, masker: Masker, is_indented: bool) -> tuple[str, bool]:
     """The whole body as printable text, and whether masking has changed it."""
     if recording.body_kind != "json":
         text = recording.request.body.decode(errors="replace")
         return (shown := masker.text(text)), shown != text
     body = masked(original := recording.json, masker)
-    separators = None if indent else (",", ":")
-    texts = [
-        json.dumps(each, ensure_ascii=False, indent=indent, separators=separators)
-        for each in (body, original)
-    ]
-    return escape_controls(texts[0]), texts[0] != texts[1]
+    compact = jsonio.dumps(body)
+    text = json.dumps(body, ensure_ascii=False, indent=2) if is_indented else compact.decode()
+    return escape_controls(text), compact != jsonio.dumps(original)
 
 
 def draft_of(recording: Recording, keys: list[str]) -> Draft:
     masker, summary = recording.learnt_masker(), recording.summary
-    body, is_masked = shown_body(recording, masker, indent=2)
+    body, is_masked = shown_body(recording, masker, is_indented=True)
     lines = "\n".join(line for line, _, _ in _header_lines(recording, masker))
     key = summary.key if summary.key in keys else None
     draft = Draft(masker.url(recording.path), summary.method, body, lines, key, summary.id)
@@ -76,7 +74,7 @@ def outgoing(draft: Draft, original: Recording | None, keys: list[str]) -> Outgo
     """Raises ValueError."""
     path, body, key = draft.path, draft.body.encode(), draft.key or None
     method = draft.method or ("POST" if body else "GET")
-    lines, real = draft.headers.splitlines(), dict[str, list[tuple[str, str]]]()
+    lines, real = draft.headers.split("\n"), dict[str, list[tuple[str, str]]]()
     if original is not None:
         first = draft_of(original, keys)
         if key == first.key:

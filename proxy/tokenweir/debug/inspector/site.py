@@ -181,6 +181,7 @@ class Site:
         try:
             response = web.StreamResponse(headers={**_SAFETY, "Exchange-Id": id})
             await response.prepare(request)
+            await response.write(b"\n")  # Firefox gives a page no headers until the body begins.
             with contextlib.suppress(Failure):  # The worker has ended, as the exchange will show.
                 await sources[0].sent(id)
             return response

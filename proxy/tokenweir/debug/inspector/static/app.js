@@ -8,12 +8,14 @@ import { SendBox } from "./sendbox.js";
 
 const POLL_MS = 400;
 const SILENCE_MS = 3000;
+const GOOD_NEWS_MS = 30000;
 const NOTHING = { exchanges: [], keys: [], down: [], notices: [], skipped: 0, unread: 0 };
 
 let overview = NOTHING;
 /** The `Detail` that is shown. */
 let shown = null;
 let isSilent = false;
+let lastReload = { time: null, seenAt: 0 };
 let wake = () => {};
 
 const list = new List({ choose, changed: () => wake() });
@@ -77,11 +79,14 @@ function showState(kind, text) {
 function banners() {
   const { down, reload, silent_workers, skipped } = overview;
   const refused = reload?.reload === "refused";
+  if (reload && reload.time !== lastReload.time) lastReload = { time: reload.time, seenAt: Date.now() };
+  // A refusal stays until a reload is accepted. The log keeps both.
+  const isNews = refused || (reload && Date.now() - lastReload.seenAt < GOOD_NEWS_MS);
   return [
     isSilent && ["bad", "tokenweir is not answering. It has stopped or is frozen, and this is the last that it said."],
     silent_workers && ["bad", `${counted(silent_workers, "worker")} did not answer, so some requests may be missing.`],
     ...down.map(([backend, url]) => ["bad", `Backend ${backend} is down at ${url}.`]),
-    reload && [refused ? "bad" : "good", `${clock(reload.time)} ${refused ? reload.text : "The config was reloaded."}`],
+    isNews && [refused ? "bad" : "good", `${clock(reload.time)} ${refused ? reload.text : "The config was reloaded."}`],
     skipped && ["warn", `${counted(skipped, "request")} went unrecorded, as too many ran at once.`],
   ].filter(Boolean);
 }

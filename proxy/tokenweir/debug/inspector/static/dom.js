@@ -59,6 +59,11 @@ export const counted = (count, noun) => `${count.toLocaleString()} ${noun}${coun
 const API_NAMES = { responses: "Responses", messages: "Messages" };
 export const apiName = (api) => API_NAMES[api] ?? api;
 
+/** Not every way to choose an option sends an `input` event. */
+export function onEdit(form, listener) {
+  for (const type of ["input", "change"]) form.addEventListener(type, listener);
+}
+
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }

@@ -1,7 +1,7 @@
 // The list of requests, with its search and filters.
 
 import { recall, remember } from "./api.js";
-import { $, apiName, arrange, badge, clock, counted, duration, highlighted, html, setText, update } from "./dom.js";
+import { $, apiName, arrange, badge, clock, counted, duration, highlighted, html, onEdit, setText, update } from "./dom.js";
 
 const SWITCHES = {
   failed: (row) => row.is_failure,
@@ -31,7 +31,7 @@ export class List {
       this.show(this.#all, this.#unread);
       changed();
     };
-    $("filters").addEventListener("input", ({ target }) => {
+    onEdit($("filters"), ({ target }) => {
       this.#filters[target.name] = target.type === "checkbox" ? target.checked : target.value;
       refilter();
     });

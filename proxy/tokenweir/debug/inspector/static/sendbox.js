@@ -1,7 +1,7 @@
 // Write a request, or edit a recorded one, and send it through the chain.
 
 import { call, recall, remember } from "./api.js";
-import { $, html, update } from "./dom.js";
+import { $, html, onEdit, update } from "./dom.js";
 
 const FIELDS = ["method", "path", "body", "headers"];
 const ask = { role: "user", content: "Say hello in five words." };
@@ -26,7 +26,7 @@ export class SendBox {
   constructor({ began }) {
     this.#began = began;
     $("paths").append(...Object.keys(SAMPLES).map((value) => html("option", { value })));
-    $("send").addEventListener("input", ({ target }) => {
+    onEdit($("send"), ({ target }) => {
       this.#draft[target.id] = target.id === "key" ? target.value || null : target.value;
       if (target.id === "path") this.#offerSample();
       this.#show();

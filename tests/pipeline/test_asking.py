@@ -5,10 +5,11 @@ import gc
 import json
 
 import pytest
+from aiohttp import web
 
 from harness import CHAT, DONE, REQUEST, chunk, completion, eventually, text
 from tokenweir import Exchange, Reject, Reply, hookimpl
-from tokenweir.pipeline import further
+from tokenweir.pipeline import family
 from tokenweir.testing import CUT, HANG_UP, STALL, Rig, run
 
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -57,7 +58,7 @@ def relays(exchange):
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(further, "_READ_AHEAD_AFTER", 0.01)
+    monkeypatch.setattr(family, "_READ_AHEAD_AFTER", 0.01)
 
 
 @pytest.mark.parametrize("asking", [passes_on, relays])
@@ -208,22 +209,140 @@ async def test_requests_that_wait_for_a_place_share_it_with_their_further_ones(
     assert [each.status for each in results] == asking.seen == [200] * 5
 
 
-async def test_two_requests_that_each_ask_the_others_backend_both_go_on(proxy, plugin, upstream):
+@pytest.mark.parametrize("point", ["on_forward", "start", "middle"])
+async def test_two_requests_that_each_ask_the_others_backend_both_go_on(
+    proxy, plugin, upstream, point
+):
     asking = plugin(ASKING)
+    pause = plugin("""
+        @hookimpl
+        async def on_forward(exchange):
+            await asyncio.sleep(0.05)  # Until both have their places.
+    """)
     upstream.streams(text("a"), 0.05, chunk({}, "stop"), DONE)
     backends = {name: {"url": upstream.url, "max_concurrent": 1} for name in "ab"}
-    client = await proxy([str(asking)], backends=backends, timeouts={"queue": 2})
-    await asyncio.gather(
+    client = await proxy([str(pause), str(asking)], backends=backends, timeouts={"queue": 2})
+    results = await asyncio.gather(
         *(
             client.post(
                 CHAT,
                 REQUEST | {"model": own, "stream": True},
-                headers={"X-At": "middle", "X-Model": other},
+                headers={"X-At": point, "X-Model": other},
             )
             for own, other in ("ab", "ba")
         )
     )
-    assert asking.seen == [200, 200]
+    assert [each.status for each in results] == asking.seen == [200, 200]
+
+
+#: As many at once as a header says. It answers with their statuses.
+SEVERAL = """
+    @hookimpl
+    async def on_request(exchange):
+        asking = [exchange.ask(exchange.body) for _ in range(int(exchange.headers["X-N"]))]
+        return Reply([each.status for each in await asyncio.gather(*asking)])
+"""
+
+
+def count_at_once(upstream, pause):
+    """For each request, how many the server had when it came."""
+    running, counts = set(), []
+
+    async def handler(_):
+        running.add(task := asyncio.current_task())
+        counts.append(len(running))
+        try:
+            await asyncio.sleep(pause)
+        finally:
+            running.remove(task)
+        return web.json_response(completion())
+
+    upstream.handler = handler
+    return counts
+
+
+@pytest.mark.parametrize(("limit", "clients"), [(1, 1), (3, 1), (3, 3)])
+async def test_several_at_once_fill_a_backend_and_no_more(proxy, plugin, upstream, limit, clients):
+    counts = count_at_once(upstream, 0.05)
+    # Their turns take longer than a request may queue, and they are more than the queue holds.
+    options = {"max_concurrent": limit, "max_queue": 1}
+    client = await proxy([str(plugin(SEVERAL))], options, timeouts={"queue": 0.1})
+    sending = [client.post(CHAT, REQUEST, headers={"X-N": "6"}) for _ in range(clients)]
+    found = [each.json for each in await asyncio.gather(*sending)]
+    assert max(counts) == limit and [200] * 6 in found
+    assert all(statuses in ([200] * 6, [429] * 6) for statuses in found)
+
+
+async def test_hang_ups_among_several_at_once_leave_no_place_taken(proxy, plugin, upstream):
+    counts = count_at_once(upstream, 0.01)
+    client = await proxy([str(plugin(SEVERAL))], {"max_concurrent": 2, "max_queue": 50})
+    sending = [
+        asyncio.wait_for(client.post(CHAT, REQUEST, headers={"X-N": "4"}), 0.01 * n)
+        for n in range(1, 16)
+    ]
+    await asyncio.gather(*sending, return_exceptions=True)
+    await asyncio.sleep(0.1)
+    counts = count_at_once(upstream, 0.1)
+    assert (await client.post(CHAT, REQUEST, headers={"X-N": "3"})).json == [200] * 3
+    assert counts[:2] == [1, 2] and max(counts) == 2
+
+
+async def test_a_request_that_gave_up_its_place_queues_again(proxy, plugin, upstream, new_upstream):
+    counts, other = count_at_once(upstream, 0.3), await new_upstream()
+    count_at_once(other, 0.1)
+    urls = {"m": upstream.url, "other": other.url}
+    backends = {name: {"url": url, "max_concurrent": 1} for name, url in urls.items()}
+    client = await proxy([str(plugin(ASKING))], backends=backends)
+    blocking = asyncio.create_task(client.chat(model="other"))
+    await eventually(lambda: other.requests)
+    asking = client.post(CHAT, REQUEST, headers={"X-At": "on_forward", "X-Model": "other"})
+    results = await asyncio.gather(asking, client.chat(), blocking)
+    assert ([each.status for each in results], counts) == ([200] * 3, [1, 1])
+
+
+async def test_one_that_is_asked_in_the_middle_of_another_gets_its_turn(proxy, plugin, upstream):
+    asking = plugin("""
+        @hookimpl
+        async def on_request(exchange):
+            async for _ in exchange.ask_stream(exchange.body):
+                return Reply((await exchange.ask(exchange.body)).json)
+    """)
+    upstream.streams(text("a"), 0.02, *[text("x" * 1000)] * 600, chunk({}, "stop"), DONE)
+    client = await proxy([str(asking)], {"max_concurrent": 1}, timeouts={"hook": 10})
+    assert len((await client.chat()).json["choices"][0]["message"]["content"]) == 600_001
+
+
+def test_a_reroute_of_the_clients_model_is_held_to_the_keys_rights():
+    def asks(exchange):
+        return exchange.ask(HI | {"model": exchange.headers["X-Ask"]})
+
+    plugins = [hook(asks), hook(lambda exchange: exchange.reroute("big"))]
+    with Rig(plugins, keys={"k": {"key": "k", "models": ["mock"]}}) as rig:
+        sent = [{"api-key": "k", "X-Ask": name} for name in ("mock", "guard")]
+        assert [rig.send(headers=each).status for each in sent] == [403, 200]
+
+
+def test_turns_that_only_the_server_has_are_not_dropped_in_silence():
+    asks = hook(lambda exchange: exchange.ask(exchange.as_chat()))
+    result = run(asks, endpoint="responses", previous_response_id="resp_1")
+    assert (result.status, result.error["param"]) == (400, "previous_response_id")
+    assert run(hook(passes_on), endpoint="responses", previous_response_id="resp_1").status == 200
+
+
+def test_a_body_that_continues_one_of_our_own_responses_can_be_asked():
+    def asks(exchange):
+        is_first = exchange.body["input"] == "first"
+        return exchange.ask(exchange.as_chat()) if is_first else passes_on(exchange)
+
+    with Rig(hook(asks)) as rig:
+        first = rig.send(endpoint="responses", input="first").json["id"]
+        second = rig.send("second", endpoint="responses", previous_response_id=first)
+    assert second.text == "second" and "first" in str(second.asked[0].sent["input"])
+
+
+def test_an_answer_has_a_count_of_a_prompt_that_the_server_did_not_count():
+    usage = run(hook(relays), "a b c", asked=[["a", " b"]]).json["usage"]
+    assert usage["prompt_tokens"] > 0 and usage["completion_tokens"] == 2
 
 
 async def test_rounds_keep_their_place_in_the_queue(proxy, plugin, upstream):

@@ -241,8 +241,9 @@ def _may_cost(exchange: Exchange) -> bool:
 
 
 def _model_of(exchange: Exchange) -> str:
-    model = exchange.body.get("model")
-    return _storable(model) if type(model) is str else ""
+    """An upload has no body, and a body that has been sent may have the server's own name."""
+    model = exchange.body.get("model") if exchange.backend is None else None
+    return _storable(model if type(model) is str else exchange.model or "")
 
 
 def _storable(name: str) -> str:

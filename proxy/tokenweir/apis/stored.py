@@ -10,6 +10,9 @@ from tokenweir.apis.texts import Text
 from tokenweir.net.event import Event
 from tokenweir.util.errors import Reject
 
+#: With one of these, a Responses request continues turns that it does not hold itself.
+HISTORY_FIELDS = ("previous_response_id", "conversation")
+
 
 class Stored(Other):
     def __init__(self, path: str, replies_in_json: bool, is_rewritten: bool) -> None:

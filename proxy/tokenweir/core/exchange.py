@@ -12,6 +12,7 @@ from multidict import CIMultiDict
 from tokenweir.apis import dialogue
 from tokenweir.apis.base import Api
 from tokenweir.apis.endpoints import Endpoint, Target
+from tokenweir.apis.stored import HISTORY_FIELDS
 from tokenweir.core import caller
 from tokenweir.core.store import Store
 from tokenweir.net.event import Event
@@ -124,6 +125,7 @@ class Exchange:
     #: The request's body as bytes, on a path from `register_routes`.
     content: bytes = field(default=b"", repr=False)
     _query: str = field(default="", repr=False)
+    _model: str | None = field(default=None, repr=False)
     _rerouted_to: str | None = field(default=None, repr=False)
     #: Whether `max_tokens` is our choice of spelling, and not the client's.
     _chose_max_tokens: bool = field(default=False, repr=False)
@@ -137,6 +139,11 @@ class Exchange:
     def parent(self) -> "Exchange | None":
         """The request that a plugin asked this one for. None for a client's own."""
         return self._parent
+
+    @property
+    def model(self) -> str | None:
+        """The name that the request is routed by, whether JSON, a form or `reroute` gave it."""
+        return self._rerouted_to or self._model
 
     @property
     def method(self) -> str:
@@ -215,6 +222,8 @@ class Exchange:
     def as_chat(self) -> dict[str, Any]:
         """A copy of the request in chat's shape, without what chat has no place for."""
         chat = self._prompt_api.as_chat(self.body, self.id)
+        if self.endpoint == "responses":  # They show that the messages are not all of the prompt.
+            chat = chat | {name: self.body[name] for name in HISTORY_FIELDS if self.body.get(name)}
         return dict(jsonio.loads(jsonio.dumps(chat)))
 
     @property

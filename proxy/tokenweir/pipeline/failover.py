@@ -5,6 +5,7 @@ Every retry goes through `send`, also that of a stream which breaks before it ha
 
 import asyncio
 import contextlib
+import functools
 import math
 import re
 import time
@@ -19,13 +20,12 @@ from tokenweir.config.engine import ENDPOINTS
 from tokenweir.config.model import Destination, Route
 from tokenweir.core.exchange import Backend
 from tokenweir.core.reply import Reply
-from tokenweir.hub.lease import SharedLease
 from tokenweir.net.body_budget import UNCOUNTED
 from tokenweir.net.event import Event
 from tokenweir.net.headers import Headers
 from tokenweir.net.upload import Upload
 from tokenweir.pipeline.forwarder import Declined, Forwarder
-from tokenweir.pipeline.places import Places
+from tokenweir.pipeline.places import Place, Places
 from tokenweir.pipeline.plugin_answers import Answer, wants_stream
 from tokenweir.pipeline.stored_responses import Home
 from tokenweir.telemetry.metrics import Metrics
@@ -72,7 +72,7 @@ class Failover:
     #: Whether that is a good answer, and if it has not come yet, the wait for it.
     _is_good = False
     _waiting: asyncio.Timeout | None = None
-    _place: tuple[Pool, SharedLease] | None = None
+    place: Place | None = None
     places: Places | None = None
     #: The request before any `on_forward`. None if there is nowhere else to send it.
     _as_sent: tuple[bytes | Upload, Headers] | None = None
@@ -118,8 +118,9 @@ class Failover:
         pools = self._router.pools
         while stop := self._next_stop():
             pool = pools[stop.backend]
-            if self._place and self._place[0] is not pool:
+            if self.place and self.place.pool is not pool:
                 self._leave_place()
+            self.forwarder.regain_place = None
             if pool.max_concurrent and not await self._has_place(stop, pool):
                 continue
             if (answer := await self._try(stop, pool)) is not None:
@@ -149,8 +150,10 @@ class Failover:
         return is_sent and any(stop.upstream_model == model for stop in self._stops)
 
     def leave_idle_place(self) -> None:
-        """Once the backend has sent all of its answer."""
-        if self._place and self._is_good and self._upstream and self._upstream._is_closed:
+        """Unless the backend is at work on the request. It queues again if it is yet to be sent."""
+        is_at_work = self.forwarder.is_sending or (self._upstream and not self._upstream._is_closed)
+        if self.place and not is_at_work:
+            self.forwarder.regain_place = functools.partial(self._regain_place, self.place.pool)
             self._leave_place()
 
     def interrupt(self, reason: StreamCut) -> None:
@@ -162,7 +165,8 @@ class Failover:
         if self.replica and self._is_good and self._exchange.stats.has_output:
             self.replica.health.note_success()
         self._turn_to(None)
-        if self._place:
+        self.forwarder.regain_place = None  # It refers back to this.
+        if self.place:
             self._leave_place()
         for setback in self._setbacks:
             if isinstance(setback.outcome, Reject):
@@ -190,25 +194,35 @@ class Failover:
             self._spent[stop] += attempts
 
     async def _has_place(self, stop: Destination, pool: Pool) -> bool:
-        if self._place or not self._exchange._target.api.is_inference:
+        if self.place or not self._exchange._target.api.is_inference:
             return True
-        began = time.monotonic()
         try:
-            self.places = self.places or Places()
-            self._place = pool, await self.places.take(self._router, pool, self.forwarder.client)
+            await self._take_place(pool)
         except Reject as busy:
             self._exchange.backend = self.forwarder.describe(pool.replicas[0])
             self._spend(stop, math.inf)
             self._put_off = tuple(each for each in self._put_off if each is not stop)
             self._note(_FAILED, busy)
             return False
-        self._metrics.queue_time[pool.name,].add(time.monotonic() - began)
         return self._as_sent is None or bool(self._left(stop, pool))
 
+    async def _take_place(self, pool: Pool) -> None:
+        began, self.places = time.monotonic(), self.places or Places(self._router)
+        self.place = await self.places.take(pool, self.forwarder.client, self._exchange)
+        self._metrics.queue_time[pool.name,].add(time.monotonic() - began)
+
+    async def _regain_place(self, pool: Pool) -> None:
+        try:
+            await self._take_place(pool)
+        except Reject as busy:
+            raise SkipBackend(
+                busy.message, busy.status, code=busy.code, headers=busy.headers
+            ) from None
+
     def _leave_place(self) -> None:
-        assert self._place is not None
-        self._place[1].release()
-        self._place = None
+        assert self.places is not None and self.place is not None
+        self.places.leave(self.place, self._exchange)
+        self.place = None
 
     async def _try(self, stop: Destination, pool: Pool) -> Answer | None:
         """None if this attempt failed and another may follow."""

@@ -3,6 +3,7 @@
 import functools
 import io
 import re
+from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import quote
 
@@ -56,6 +57,10 @@ class Forwarder:
     #: Of the last attempt: whether a plugin answered it, and what usage we asked for ourselves.
     is_answered = False
     extra_usage: ExtraUsage | None = None
+    #: From the end of the `on_forward` hooks until the backend's answer begins.
+    is_sending = False
+    #: Set once the request has given up its place in the backend's queue while a hook waited.
+    regain_place: Callable[[], Awaitable[None]] | None = None
 
     def __init__(
         self,
@@ -105,6 +110,9 @@ class Forwarder:
             if reply is not None:
                 self.is_answered = True
                 return await as_if_sent(exchange, reply, self._config, self._keep)
+            if self.regain_place:
+                await self.regain_place()
+            self.is_sending = True
             if backend.is_translated:
                 return await self._send_translated(replica, has_fallback)
             json = target.api.without_translated_parts(exchange.body)
@@ -121,6 +129,8 @@ class Forwarder:
             if observer:
                 observer.attempt_failed(replica, error)
             raise
+        finally:
+            self.is_sending = False
 
     async def _send(
         self, replica: Replica, has_fallback: bool, target: Target, json: Json

@@ -9,14 +9,16 @@ from aiohttp import hdrs, web
 
 from tokenweir.apis.endpoints import APIS, Target, classify, usual_path
 from tokenweir.apis.messages import for_chat_server
-from tokenweir.backends.pool import Pool
+from tokenweir.apis.stored import HISTORY_FIELDS
+from tokenweir.apis.translate.responses.own_items import HISTORY
 from tokenweir.core import caller
 from tokenweir.core.caller import Caller
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
-from tokenweir.hub.lease import SharedLease
 from tokenweir.net import headers, sse
 from tokenweir.net.event import Event
+from tokenweir.pipeline.charge import Charge
+from tokenweir.pipeline.family import Family
 from tokenweir.pipeline.handler import RequestHandler
 from tokenweir.pipeline.pipe import Pipe
 from tokenweir.pipeline.places import Places
@@ -28,8 +30,6 @@ from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, Reject, StreamCut, error_in, suggest
 
 MAX_DEPTH = 4
-# Most further requests have ended by then, and so cost no reading ahead.
-_READ_AHEAD_AFTER = 0.25
 _WAIT_FOR_CANCELLED = 1.0
 _ENDPOINTS = {name: usual_path(name) for name, api in APIS.items() if api.paths}
 # These describe the client's own request. A server may refuse an id that it is already serving.
@@ -43,61 +43,6 @@ class _Question(NamedTuple):
     body: dict[str, Any]
     size: int
     headers: Mapping[str, str]
-
-
-class Family:
-    """A client's request, and all the further requests under it."""
-
-    _timer: asyncio.TimerHandle | None = None
-    _kept_place: SharedLease | None = None
-
-    def __init__(self, root: RequestHandler) -> None:
-        self.root = root
-        self.running: set[FurtherHandler] = set()
-        self.places = (root._failover and root._failover.places) or Places()
-        if root._failover:
-            root._failover.places = self.places
-
-    def add(self, handler: "FurtherHandler") -> None:
-        self.running.add(handler)
-        if self._timer is None:
-            self._look_later()
-
-    def remove(self, handler: "FurtherHandler") -> None:
-        self.running.remove(handler)
-        if self._timer is not None and not self.running:
-            self._timer.cancel()
-            self._timer = None
-
-    def keep_place(self, pool: Pool, place: SharedLease) -> None:
-        """At the backend that the client asked for, so that the next round need not queue again."""
-        root = self.root
-        route = root._router.match(root._exchange._rerouted_to or root._model)
-        is_own = route and route.destinations[0].backend == pool.name
-        if is_own and not self._kept_place and root._exchange.outcome is None:
-            self._kept_place = place.share()
-
-    def leave_kept_place(self) -> None:
-        if self._kept_place:
-            self._kept_place.release()
-            self._kept_place = None
-
-    def _look_later(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(_READ_AHEAD_AFTER, self._make_way)
-
-    def _make_way(self) -> None:
-        """A request that has not begun to answer may be waiting for what the others hold."""
-        if not all(each._exchange.stats.has_output for each in self.running):
-            for handler in (self.root, *self.running):
-                if handler._stream:
-                    handler._stream.read_ahead()
-        if self.places.is_waiting:
-            # Whoever has the place that it waits for may be waiting for one of these.
-            self.leave_kept_place()
-            for handler in (self.root, *self.running):
-                if handler._failover:
-                    handler._failover.leave_idle_place()
-        self._look_later()
 
 
 class Asker:
@@ -148,6 +93,7 @@ class Asker:
         target, json = classify("POST", _ENDPOINTS[endpoint]), dict(body)
         if is_stream and not target.api.generates:
             raise ValueError(f"{endpoint} does not stream; use ask()")
+        json.pop(HISTORY, None)  # Our note on the parent's body, which no request may bring along.
         if is_stream:
             json["stream"] = True
         else:
@@ -161,7 +107,7 @@ class Asker:
         """A copy of a body that has been sent has the server's name for the model, not ours."""
         parent = self._parent
         if named is None or (parent._failover and parent._failover.has_renamed_to(named)):
-            return parent._exchange._rerouted_to or parent._model
+            return parent._exchange.model
         return named
 
     def _start(self, question: _Question) -> "_Outlet":
@@ -183,8 +129,10 @@ class Asker:
         finally:
             self.family.remove(handler)
             stats, below = handler._exchange.stats, handler.further_tokens
+            # A stream may come without a count of its prompt, and then the charge has an estimate.
+            read = stats.input_tokens or Charge.of(handler._exchange).input_tokens
             self.tokens = (
-                self.tokens[0] + below[0] + (stats.input_tokens or 0),
+                self.tokens[0] + below[0] + read,
                 self.tokens[1] + below[1] + stats.output_tokens,
             )
 
@@ -308,7 +256,7 @@ class FurtherHandler(RequestHandler):
         self, parent: RequestHandler, family: Family, question: _Question, outlet: _Outlet
     ) -> None:
         self.family = family
-        self._question = question
+        self._question, self._outlet = question, outlet
         self._asked_by = (*parent._asked_by, question.plugin)
         self._config, self._router = parent._config, parent._router
         self._services, self._request = parent._services, parent._request
@@ -349,17 +297,37 @@ class FurtherHandler(RequestHandler):
         # From the replies' reserve: its parent holds memory that only its end will free.
         hold = self._new_hold(is_reply=True)
         self._body = body = await hold_copy(exchange.body, self._question.size, hold)
-        self._model, self._client_streams = body.model, exchange.body.get("stream") is True
+        exchange._model, self._client_streams = body.model, exchange.body.get("stream") is True
         if self._observer:
             self._observer.read(body)
+        self._refuse_lost_history()
         return body
+
+    def _refuse_lost_history(self) -> None:
+        """A chat server would answer as if the conversation had no earlier turns."""
+        exchange = self._exchange
+        if exchange.endpoint == "chat" and self.family.root._target.endpoint == "responses":
+            for name in filter(exchange.body.get, HISTORY_FIELDS):
+                message = (
+                    f"The plugin {self._question.plugin.name} cannot follow `{name}`, since only "
+                    "the server has those turns. Send the whole conversation in `input`."
+                )
+                raise Reject(message, param=name, code="unsupported_parameter")
+
+    def buffer_more(self) -> None:
+        """If its plugin has stopped reading it, so that it can finish and make way."""
+        outlet, hold = self._outlet, self._hold
+        if hold and outlet.writing_paused:
+            room = min(4 * outlet.size, self._config.max_reply)
+            if room > outlet.room and hold.try_to_grow(hold.size + room - outlet.room):
+                outlet.widen(room)
 
     def _use_chain(self, chain: Chain) -> None:
         super()._use_chain(chain.without(self._asked_by))
 
     def _finish(self, response: web.StreamResponse | None) -> None:
-        if self._failover and self._failover._place:
-            self.family.keep_place(*self._failover._place)
+        if self._failover and self._failover.place:
+            self.family.keep_place(self._failover.place)
         super()._finish(response)
 
     @property

@@ -55,7 +55,6 @@ class RequestHandler:
     _account: Account | None = None
     _hold: Hold | None = None
     _body: RequestBody | None = None
-    _model: str | None = None
     _stored: StoredIds | None = None
     _own: OwnStore | None = None
     _failover: Failover | None = None
@@ -147,9 +146,11 @@ class RequestHandler:
             await account.open(self._services.hub, self._target)
         hold = self._new_hold()
         needs_model = is_limited or not self._router.is_trivial
+        if self._target.api.takes_uploads:  # The form may name it only after the file.
+            needs_model = needs_model or not all(each.only_edits for each in config.plugins)
         seen = self._observer.received if self._observer else None
         self._body = body = await read_request(request, exchange, config, hold, needs_model, seen)
-        self._model, self._client_streams = body.model, wants_stream(exchange)
+        exchange._model, self._client_streams = body.model, wants_stream(exchange)
         if self._observer:
             self._observer.read(body)
         if is_limited:
@@ -201,7 +202,7 @@ class RequestHandler:
         if (model is None or target.stored_id) and stored.matters:
             await stored.check()
             if origin := stored.origin:
-                self._model = origin.model
+                self._exchange._model = origin.model
                 return origin.model if router.match(origin.model) else origin.backend
         return model
 
@@ -248,8 +249,10 @@ class RequestHandler:
     async def _send(self, route: Route, body: RequestBody) -> Answer:
         exchange, home = self._exchange, None
         if (model := exchange._rerouted_to) is not None:
-            if self._account and not self._asked_by:
-                self._account.key.check(model)
+            key = self._account.key if self._account else None
+            # If a plugin asked for a model that the key lacks, the key's rights do not apply.
+            if key and (not self._asked_by or key.allows(exchange._model or "")):
+                key.check(model)
             route = await self._find_route(model)
         if (stored := self._stored) and stored.matters:
             # Now, since a plugin may have named the key or changed the ids.
@@ -320,7 +323,7 @@ class RequestHandler:
         elif stored.matters and not (
             self._exchange.backend and self._exchange.backend.is_translated
         ):
-            await stored.note(json := seen._peek(), self._model, replica)
+            await stored.note(json := seen._peek(), self._exchange._model, replica)
             if self._account:
                 self._account.see(json, self._services.unseen_output)
 
@@ -344,7 +347,7 @@ class RequestHandler:
             self._hold.release()
         status = self._note_outcome()
         served = exchange.outcome == "ok" or exchange.stats.has_output
-        model = metrics.model_label(self._model, self._router.knows, served)
+        model = metrics.model_label(exchange._model, self._router.knows, served)
         blank, gaps = (meter.blank, meter.gaps) if meter else (False, None)
         metrics.record(exchange, model, status, blank, gaps)
         if exchange.outcome == "rejected" and responder.error and responder.error.plugin:
@@ -357,7 +360,7 @@ class RequestHandler:
             )
         if (form := self._config.access_log) != "off":
             attempts, client = failover.attempts if failover else 0, self._request.remote
-            entry = entry_for(exchange, self._model, client, responder.request_id, attempts)
+            entry = entry_for(exchange, exchange._model, client, responder.request_id, attempts)
             services.access_log.add(form, entry)
         self._chain.finish(exchange)
         if self._observer:

@@ -14,6 +14,8 @@ class Pipe(UpstreamResponse):
     task: asyncio.Task[None] | None = None
     #: The bytes that have not been read.
     size = 0
+    #: The writer waits while there are more than these.
+    room = UNCOUNTED
     _has_ended = False
     _error: Reject | None = None
     _reader: asyncio.Future[None] | None = None
@@ -31,12 +33,16 @@ class Pipe(UpstreamResponse):
 
     @property
     def writing_paused(self) -> bool:
-        return self.size > UNCOUNTED
+        return self.size > self.room
 
     async def drain(self) -> None:
         while self.writing_paused:
             self._writer = asyncio.get_running_loop().create_future()
             await self._writer
+
+    def widen(self, room: int) -> None:
+        self.room = room
+        _wake(self._writer)
 
     def end(self, error: Reject | None = None) -> None:
         """The reader gets `error` once it has had all that was written."""

@@ -9,7 +9,7 @@ import stat
 import subprocess
 
 import pytest
-from aiohttp import web
+from aiohttp import FormData, web
 
 from harness import CHAT, CUT, REQUEST, ROLE, completion, eventually, text
 from servers import TOKENWEIR
@@ -129,6 +129,18 @@ async def test_routes_share_a_database_and_a_request_has_one_row(metered, db):
     await asyncio.sleep(0.1)
     assert {(row.model, row.cost) for row in await rows_in(db, 2)} == {("dear", 3), ("m", None)}
     assert (await client.get("/usage")).json["total"]["requests"] == 2
+
+
+@pytest.mark.parametrize("order", [("model", "file"), ("file", "model")])
+async def test_an_upload_has_its_model_and_price(metered, upstream, db, order):
+    upstream.replies({"text": "Hi", "usage": {"input_tokens": 5, "output_tokens": 1}})
+    client = await metered(prices=PRICES, budgets={"team-a": {"cost": 1, "per": "day"}})
+    parts, form = {"model": "m-speech", "file": bytes(900_000)}, FormData()
+    for name in order:
+        form.add_field(name, parts[name], filename="a.wav" if name == "file" else None)
+    async with client.session.post(f"{client.url}/v1/audio/transcriptions", data=form) as response:
+        assert response.status == 200
+    assert [(row.model, row.cost) for row in await rows_in(db, 1)] == [("m-speech", 20 / 1e6)]
 
 
 async def test_an_odd_name_spoils_no_batch(metered, db):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from tokenweir.apis.stored import HISTORY_FIELDS
 from tokenweir.text.prefixes.fingerprint import Fingerprint, PartPrint, TextPrint, id_of
 from tokenweir.text.prefixes.parts import Part, digest, parts_of
 
@@ -62,7 +63,7 @@ class Prompt:
 
         Prompts share names only within a `scope`, such as a key's name, and for the same model.
         """
-        if body.get("previous_response_id") or body.get("conversation"):
+        if any(map(body.get, HISTORY_FIELDS)):
             return None
         parts = parts_of(body)
         return cls(parts, repr((scope, body.get("model")))) if parts else None

@@ -64,6 +64,13 @@ def test_a_quantization_picks_its_file(quantization, file):
     assert choose_projector(file, FILES) == "mmproj-M-4B-f16.gguf"
 
 
+def test_fp16_is_f16_and_a_missing_quantization_lists_the_others():
+    files = ["M-Q4_0.gguf", "M-Q6_K.gguf", "M-f16.gguf"]
+    assert choose_model("hf:o/r", files, "fp16") == "M-f16.gguf"
+    with pytest.raises(StartupError, match="no Q8_0; choose from F16, Q4_0, Q6_K"):
+        choose_model("hf:o/r", files, "Q8_0")
+
+
 def test_a_projector_is_never_the_model_and_goes_with_the_nearest_one():
     assert choose_model("hf:o/r", ["a.mmproj-Q4_K_M.gguf", "a-Q8_0.gguf"]) == "a-Q8_0.gguf"
     with pytest.raises(StartupError, match="has neither a GGUF model"):

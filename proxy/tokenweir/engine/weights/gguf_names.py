@@ -4,7 +4,7 @@ import difflib
 import re
 from pathlib import PurePosixPath
 
-from tokenweir.util.errors import StartupError, suggest
+from tokenweir.util.errors import StartupError
 
 #: Taken when a repository has several and none is named, as llama.cpp and Ollama do.
 _USUAL_QUANTIZATION = "Q4_K_M"
@@ -43,8 +43,9 @@ def choose_model(source: str, files: list[str], quantization: str | None = None)
         raise StartupError(f"{source} has neither a GGUF model nor config.json with safetensors")
     fitting = _quantized_as(quantization or _USUAL_QUANTIZATION, models)
     if quantization and not fitting:
-        there = {_quantization_of(each) or each for each in models}
-        raise StartupError(f"{source} has no {quantization}; {suggest(quantization, there)}")
+        # All are listed, since the name most like it may be of quite another precision.
+        there = sorted({_quantization_of(each) or each for each in models})
+        raise StartupError(f"{source} has no {quantization}; choose from {', '.join(there)}")
     models = fitting or models
     if len(models) > 1:
         raise StartupError(f"{source} has several models; add one of /{', /'.join(models)}")
@@ -79,7 +80,7 @@ def projector_beside(model: str, files: list[str]) -> str | None:
 
 def _quantized_as(wanted: str, models: list[str]) -> list[str]:
     # Unsloth puts UD- before some, and people leave it out.
-    for name in (wanted.upper(), f"UD-{wanted.upper()}"):
+    for name in (_usual_spelling(wanted), f"UD-{_usual_spelling(wanted)}"):
         if found := [each for each in models if _quantization_of(each) == name]:
             return found
     ending = re.compile(rf"(^|[-._/]){re.escape(wanted)}(-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
@@ -88,7 +89,11 @@ def _quantized_as(wanted: str, models: list[str]) -> list[str]:
 
 def _quantization_of(file: str) -> str:
     found = _QUANTIZATION.findall(file)
-    return found[-1].upper().replace("FP16", "F16").replace("FP32", "F32") if found else ""
+    return _usual_spelling(found[-1]) if found else ""
+
+
+def _usual_spelling(quantization: str) -> str:
+    return quantization.upper().replace("FP16", "F16").replace("FP32", "F32")
 
 
 def _bare_name(file: str) -> str:

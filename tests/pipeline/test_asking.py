@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 
+import openai
 import pytest
 from aiohttp import web
 
@@ -502,6 +503,31 @@ def test_a_plugins_stream_that_fails_looks_broken(name, last, status):
         assert rig.send().status == status
         late = rig.send(stream=True)
         assert (late.text, late.exchange.status, bool(late.error)) == ("a", status, True)
+
+
+@pytest.mark.parametrize("opening", ["", "First: "])
+async def test_several_streams_are_one_message_to_openais_client(proxy, plugin, opening):
+    rounds = plugin(f"""
+        async def answer(exchange):
+            if {opening!r}:
+                yield {opening!r}
+            for _ in range(2):
+                async for event in exchange.ask_stream(exchange.body):
+                    if not event.json["choices"][0]["finish_reason"]:
+                        yield event
+
+        @hookimpl
+        def on_request(exchange):
+            return Reply.stream(answer(exchange))
+    """)
+    client = await proxy([str(rounds)], backends={"m": {"mock": True, "reply": "a b."}})
+    async with (
+        openai.AsyncOpenAI(base_url=f"{client.url}/v1", api_key="none") as real,
+        real.chat.completions.stream(model="m", **HI) as stream,
+    ):
+        ids = {event.chunk.id async for event in stream if event.type == "chunk"}
+        message = (await stream.get_final_completion()).choices[0].message
+    assert (message.role, message.content, len(ids)) == ("assistant", f"{opening}a b.a b.", 1)
 
 
 def test_a_stream_cannot_replace_a_whole_reply():

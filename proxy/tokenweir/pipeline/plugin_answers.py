@@ -124,6 +124,8 @@ class _LiveAnswer(Pipe):
         self._exchange, self._config, self._keep = exchange, config, keep
         self._plugin = reply._caller.name if reply._caller else "(unknown)"
         self._envelope: Json = {}
+        #: The indexes of the choices that have been given a role.
+        self._begun: set[int] = set()
         self.task = asyncio.create_task(self._write_all(reply))
 
     async def begin(self) -> Answer:
@@ -192,6 +194,8 @@ class _LiveAnswer(Pipe):
                 self._add_text(as_object(choice.get("delta")).get("content") or "")
                 self._is_cut_off |= choice.get("finish_reason") == "length"
             return
+        if is_chat and (joined := self._joined(json)) is not json:
+            event, json = Event(json=joined), joined
         if choices:
             self._envelope = json
             if any(choice.get("finish_reason") for choice in choices):
@@ -203,6 +207,22 @@ class _LiveAnswer(Pipe):
         self._has_usage |= bool(json.get("usage"))
         self._put(event)
 
+    def _joined(self, chunk: Json) -> Json:
+        """Chunks from several streams must read as one reply, with one id and one role.
+
+        OpenAI's client, for one, would make "assistantassistant" of a second role.
+        """
+        if (id := self._envelope.get("id")) and chunk.get("id") != id:
+            chunk = chunk | {"id": id}
+        for n, choice in enumerate(choices := choices_of(chunk)):
+            if (delta := as_object(choice.get("delta"))).get("role"):
+                if (index := choice.get("index") or 0) in self._begun:
+                    rest = {name: value for name, value in delta.items() if name != "role"}
+                    choices = [*choices[:n], choice | {"delta": rest}, *choices[n + 1 :]]
+                    chunk = chunk | {"choices": choices}
+                self._begun.add(index)
+        return chunk
+
     def _add_text(self, text: str) -> None:
         if self._around_text is None:
             is_first = self._api is None
@@ -212,6 +232,7 @@ class _LiveAnswer(Pipe):
                 raise TypeError(f"text cannot be mixed with the events of {self._api.endpoint}")
             opening, token, _ = self._events_around()
             for event in opening if is_first else ():
+                self._envelope = self._joined(event._peek())
                 self._put(event)
             before, _, after = (token._bytes or b"").partition(jsonio.dumps(_BLANK))
             self._around_text = before, after

@@ -39,6 +39,12 @@ async def test_a_replay_is_the_same_client_s(inspected):
         assert (again["status"], again["key"]) == (status, first["key"])
 
 
+async def test_a_replay_names_the_same_host(inspected):
+    client, page = await inspected()
+    await client.post(CHAT, REQUEST, headers={"Host": "elsewhere.example"})
+    assert "host name" in (await page.replay())["error"]
+
+
 @pytest.mark.parametrize(
     ("method", "path", "body"),
     [

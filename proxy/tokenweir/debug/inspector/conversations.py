@@ -9,7 +9,7 @@ from tokenweir.debug.inspector.turns import tools_of
 from tokenweir.debug.tracing.display import masked, parsed
 from tokenweir.debug.tracing.masking import Masker
 from tokenweir.debug.tracing.recording import Recording
-from tokenweir.text.prefixes import CacheMiss, Parting, Prompt, Served
+from tokenweir.text.prefixes import CacheMiss, Parting, Prompt
 from tokenweir.text.prefixes.parts import parts_of
 
 _BEFORE, _AFTER = 100, 160
@@ -36,15 +36,6 @@ def prompt_of(recording: Recording, body: Any) -> Prompt | None:
     return Prompt.of(as_object(body), recording.summary.key or "")
 
 
-def served(recording: Recording) -> Served | None:
-    """None if no backend read the prompt."""
-    summary = recording.summary
-    has_output = summary.output_tokens and summary.outcome != "answered"
-    if summary.backend is None or not (summary.outcome == "ok" or has_output):
-        return None
-    return Served(summary.replica or summary.backend, summary.input_tokens, summary.cached_tokens)
-
-
 def repeated_paths(body: dict[str, Any], last: dict[str, Any]) -> list[str]:
     """The messages and tools of a request that the last one had too."""
     left = collections.Counter(part.digest for part in parts_of(last))
@@ -57,7 +48,7 @@ def repeated_paths(body: dict[str, Any], last: dict[str, Any]) -> list[str]:
 
 
 def cache_miss(now: Recording, last: Recording) -> Finding | None:
-    served_last, served_now = served(last), served(now)
+    served_last, served_now = last.served, now.served
     if not (served_last and served_now and now.versions and last.versions):
         return None
     if now.is_shortened or last.is_shortened:

@@ -57,8 +57,7 @@ class Entry:
         body = recording.json
         if last := self._find_previous(body, earlier) if api.generates else None:
             self.previous = last.id
-            if summary.outcome:
-                self.finding = conversations.cache_miss(recording, last.recording)
+            self.finding = conversations.cache_miss(recording, last.recording)
         notes = recording.notes
         has_fault = any(note.verdict and note.what == "on_finish" for note in notes)
         is_failure = has_fault or summary.outcome in ("rejected", "failed", "lost")
@@ -87,7 +86,7 @@ class Entry:
         own, named = (f"{recording.summary.key} {id}" for id in stored)
         self.names = [*(prompt.names if prompt else ()), *[own] * bool(stored[0])]
         # A request that was refused left nothing in the cache.
-        earlier = sorted(earlier, key=lambda each: conversations.served(each.recording) is None)
+        earlier = sorted(earlier, key=lambda each: each.recording.served is None)
         for name in prompt.earlier_names if prompt else [named] * bool(stored[1]):
             if (last := next((each for each in earlier if name in each.names), None)) is None:
                 continue
@@ -185,7 +184,8 @@ def _preview(turns: list[Turn]) -> str:
     for turn in reversed(turns):
         if turn.role in ("system", "developer") and len(turns) > 1:
             continue
-        for block in sorted(turn.blocks[::-1], key=lambda b: b.kind not in ("text", "call")):
+        telling = [block for block in turn.blocks if block.kind in ("text", "call")]
+        for block in (telling or turn.blocks)[-1:]:
             said = block.text if block.kind == "text" else f"[{block.kind}]"
             if block.kind == "call":
                 first = next((value for _, value in block.arguments), block.text)

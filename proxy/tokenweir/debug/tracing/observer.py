@@ -23,6 +23,7 @@ from tokenweir.pipeline.failover import ServerError
 from tokenweir.pipeline.observer import Observer
 from tokenweir.pipeline.request_body import RequestBody
 from tokenweir.plugin_host.chain import Chain
+from tokenweir.text.prefixes import Served
 from tokenweir.util.errors import Reject
 
 _MOST_OF_ERROR = 64 * 1024
@@ -231,6 +232,7 @@ class TracingObserver(Observer):
 
     def _note_end(self, response: web.StreamResponse | None) -> None:
         tracer, exchange, hooks = self.tracer, self._exchange, self._hooks
+        tracer.recording.served = Served.of(exchange)
         self._note_other_body()  # If it was refused for not being JSON.
         if tracer.recording.parts[-1].title != "Reply":
             tracer.begin("Reply")

@@ -12,6 +12,7 @@ from tokenweir.debug.tracing.display import masked, parsed
 from tokenweir.debug.tracing.masking import Masker
 from tokenweir.debug.tracing.trace import Change, Summary, Verdict
 from tokenweir.net.headers import Headers
+from tokenweir.text.prefixes import Served
 
 #: What is known of a client's body. Of a `start` there is more, which was not recorded.
 BodyKind = Literal["none", "unread", "json", "other", "start"]
@@ -107,6 +108,8 @@ class Recording:
     reply: bytes = b""
     said_in: Said | None = None
     said_out: Said | None = None
+    #: Once it has ended, if a backend read the prompt.
+    served: Served | None = None
     #: Whether any body was too large to keep whole, and whether the client's was.
     is_shortened: bool = False
     is_request_shortened: bool = False

@@ -7,7 +7,6 @@ import { List } from "./list.js";
 import { SendBox } from "./sendbox.js";
 
 const POLL_MS = 400;
-const SILENCE_MS = 3000;
 const GOOD_NEWS_MS = 30000;
 const NOTHING = { exchanges: [], keys: [], down: [], notices: [], skipped: 0, unread: 0 };
 
@@ -140,8 +139,6 @@ function noteSilence() {
 async function poll() {
   for (;;) {
     const woken = new Promise((resolve) => (wake = resolve));
-    // A frozen proxy still accepts connections, so only the wait shows it.
-    const watching = setTimeout(noteSilence, SILENCE_MS);
     try {
       if (!document.hidden) await refresh();
     } catch (error) {
@@ -153,7 +150,6 @@ async function poll() {
         showNotice("Open the whole link", `${error.message} Each run has a new one.`);
       } else noteSilence();
     }
-    clearTimeout(watching);
     await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, POLL_MS))]);
   }
 }
@@ -181,6 +177,7 @@ addEventListener("keydown", (event) => {
   showPane("list");
   $("search").focus();
 });
+addEventListener("silence", noteSilence);
 addEventListener("hashchange", takeToken);
 document.addEventListener("visibilitychange", () => wake());
 

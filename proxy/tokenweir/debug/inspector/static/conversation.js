@@ -5,7 +5,7 @@ import { apiName, counted, highlighted, html, update } from "./dom.js";
 
 /** Without a last request to compare with, this many turns stay open at each end. */
 const [FIRST, LAST] = [2, 3];
-const ENDINGS = { length: "It ran into the limit on output", max_tokens: "It ran into the limit on output", max_output_tokens: "It ran into the limit on output" };
+const AT_LIMIT = ["length", "max_tokens", "max_output_tokens"];
 
 export class Conversation {
   #switch = html("div.switch", { role: "group", "aria-label": "Side of the proxy" });
@@ -104,8 +104,9 @@ class Side {
   }
 
   #replyView({ turns, stop, error, raw }, { outcome, is_silent }) {
-    const endings = { null: is_silent ? "" : turns.length ? "Still coming…" : "Waiting for the reply…", cancelled: "The client hung up" };
-    const ending = endings[outcome] ?? (outcome === "failed" && turns.length ? "The reply broke off" : ENDINGS[stop]);
+    const endings = { null: is_silent ? "" : turns.length ? "Still coming…" : "Still running…", cancelled: "The client hung up" };
+    const isBroken = ["failed", "rejected", "lost"].includes(outcome) && turns.length > 0;
+    const ending = endings[outcome] ?? (isBroken ? "The reply broke off" : AT_LIMIT.includes(stop) && "It ran into the limit on output");
     const rest = [error && { kind: "error", text: error }, raw && { kind: "other", name: "", text: raw }].filter(Boolean);
     const all = [...turns, ...(rest.length ? [{ blocks: rest }] : [])];
     const place = (number) => [turns.length > 1 && `choice ${number}`, stop].filter(Boolean).join(" · ");

@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 import posixpath
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote, unquote
 
@@ -39,7 +39,7 @@ _STORED_CALLS = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Target:
     endpoint: Endpoint
     #: Decoded, without dot segments, doubled slashes or a trailing one.
@@ -52,22 +52,19 @@ class Target:
     stored_id: str | None = None
     #: Whether the plugins rewrote that response's texts before it was stored.
     is_rewritten: bool = False
+    api: Api = field(init=False, compare=False)
+    #: Whether the request or its reply may name something that the server has stored.
+    may_store: bool = field(init=False)
+    #: Whether the path has `..` in it, which a backend might resolve differently from us.
+    climbs: bool = field(init=False)
 
-    @functools.cached_property
-    def api(self) -> Api:
-        if self.stored_id is not None:
-            return Stored(self.path, not self.passthrough, self.is_rewritten)
-        return APIS[self.endpoint](self.path)
-
-    @functools.cached_property
-    def may_store(self) -> bool:
-        """Whether the request or its reply may name something that the server has stored."""
-        return bool(re.search("/(responses|conversations)", self.path, re.IGNORECASE))
-
-    @functools.cached_property
-    def climbs(self) -> bool:
-        """Whether the path has `..` in it, which a backend might resolve differently from us."""
-        return ".." in re.split(r"[/\\;]", unquote(self.wire_path))
+    def __post_init__(self) -> None:
+        if self.stored_id is None:
+            self.api = APIS[self.endpoint](self.path)
+        else:
+            self.api = Stored(self.path, not self.passthrough, self.is_rewritten)
+        self.may_store = bool(re.search("/(responses|conversations)", self.path, re.IGNORECASE))
+        self.climbs = ".." in re.split(r"[/\\;]", unquote(self.wire_path))
 
 
 def usual_path(endpoint: Endpoint) -> str:

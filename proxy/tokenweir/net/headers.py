@@ -117,7 +117,6 @@ def _without(headers: Headers | CIMultiDictProxy[str], names: frozenset[str]) ->
     if _CONNECTION in kept:
         for listed in ",".join(kept.getall(_CONNECTION)).split(","):
             kept.popall(listed.strip(), None)
-    for name in headers:
-        if name.lower() in names:
-            kept.popall(name, None)
+    for name in names.intersection(map(str.lower, headers)):
+        kept.popall(name, None)
     return kept

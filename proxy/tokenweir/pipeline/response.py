@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from typing import Any
 
 from aiohttp import hdrs, web
 from multidict import istr
@@ -13,7 +14,7 @@ from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net import headers, websocket
 from tokenweir.net.body_budget import UNCOUNTED
-from tokenweir.net.reply_head import WITHOUT_BODY, ChunkedResponse
+from tokenweir.net.direct_response import DirectResponse, may_be_direct
 from tokenweir.pipeline.client_connection import reset
 from tokenweir.pipeline.translation import Translation
 from tokenweir.plugin_host.chain import Chain, blame
@@ -60,20 +61,29 @@ class Responder:
             if as_stream or not headers.is_json(reply.headers):
                 kind = "text/event-stream" if as_stream else "application/json"
                 reply.headers[hdrs.CONTENT_TYPE] = kind
-        sent = self._with_added(reply.headers)
-        response = web.Response(body=body, status=reply.status, headers=sent)
         # A translated error may go out with a 200, if only an event makes its client act on it.
         self.status = max(status, reply.status)
-        if len(body) > UNCOUNTED:
+        # It is sent now, so that it counts for as long as the client takes to read it.
+        if (direct := self._direct(reply.status, reply.headers, body)) is None:
+            sent = self._with_added(reply.headers)
+            response = web.Response(body=body, status=reply.status, headers=sent)
             await self._send_now(response)
-        return response
+            return response
+        protocol = self.request.protocol
+        if (transport := protocol.transport) is None or transport.is_closing():
+            raise ConnectionResetError
+        if len(body) > UNCOUNTED:  # Joining them would take twice the memory.
+            transport.write(direct.head)
+            transport.write(body)
+        else:
+            transport.write(direct.head + body)
+        if protocol.writing_paused:
+            await self.request.writer.drain()
+        return direct  # type: ignore[no-any-return]
 
     async def _send_now(self, response: web.Response) -> None:
-        """So that it counts for as long as the client takes to read it."""
         self._begun = response
         await response.prepare(self.request)
-        # Or aiohttp would copy the whole body, to join it to the head.
-        self.request.writer.send_headers()
         await response.write_eof()
 
     async def _as_stream(self, reply: Reply) -> bytes:
@@ -93,11 +103,16 @@ class Responder:
         return response
 
     async def begin_events(self, status: int, sent: headers.Headers) -> web.StreamResponse:
-        request = self.request
-        if request.version != (1, 1) or request.method == "HEAD" or status in WITHOUT_BODY:
-            return await self.begin(status, sent)
-        self._begun = ChunkedResponse(status, self._with_added(sent), request.keep_alive)
-        return self._begun
+        """The head may be left for the `StreamWriter`, to go with the first events."""
+        return self._direct(status, sent, None) or await self.begin(status, sent)
+
+    def _direct(self, status: int, sent: headers.Headers, body: bytes | None) -> Any:
+        """A `DirectResponse`, or None for the rare reply that is left to aiohttp."""
+        if (request := self.request) is not self.connection or not may_be_direct(request, status):
+            return None
+        direct: Any = DirectResponse(status, self._with_added(sent), body, request.keep_alive)
+        self._begun = direct
+        return direct
 
     async def relay_body(self, head: Reply, upstream: UpstreamResponse) -> web.StreamResponse:
         response = await self.begin(head.status, head.headers, upstream.length)

@@ -9,8 +9,8 @@ from typing import Any
 from aiohttp import web
 
 from tokenweir.apis.base import Api
+from tokenweir.net.direct_response import LAST_CHUNK, DirectResponse
 from tokenweir.net.event import Event, comment_lines
-from tokenweir.net.reply_head import LAST_CHUNK, ChunkedResponse
 from tokenweir.pipeline.translation import Translation
 from tokenweir.util.errors import Reject
 
@@ -37,8 +37,8 @@ class StreamWriter:
         self._withheld_since: float | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    def open(self, prepared: web.StreamResponse) -> None:
-        if isinstance(prepared, ChunkedResponse):
+    def open(self, prepared: web.StreamResponse | DirectResponse) -> None:
+        if isinstance(prepared, DirectResponse):
             self._is_chunked, self._head = True, prepared.head
         self._timer = self._loop.call_later(self._keepalive, self._cover_silence)
 

@@ -8,11 +8,11 @@ import contextvars
 import math
 from typing import Any
 
-from aiohttp import StreamReader, hdrs, web
+from aiohttp import StreamReader, web
 
 from tokenweir.backends.client.deadline import Deadline
 from tokenweir.config.model import Config
-from tokenweir.net.reply_head import WITHOUT_BODY, reply_head
+from tokenweir.net.direct_response import DirectResponse
 from tokenweir.pipeline.client_connection import Connection, Handler, HttpServer
 from tokenweir.server.plain_request import LARGEST_BODY, Arrived, read_head
 
@@ -87,19 +87,15 @@ class PlainConnection(Connection):
         is_kept = False
         try:
             try:
-                response = await self.handler(request)
+                response: Any = await self.handler(request)
             except Exception as error:
                 response = self.handle_error(request, 500, error)
-            if (whole := _as_bytes(response)) is None:
+            if type(response) is not DirectResponse:
                 await response.prepare(request)
                 await response.write_eof()
-            elif self.transport is not None and not self.transport.is_closing():
-                self.transport.write(whole)
-                if self.writing_paused:
-                    await request.writer.drain()
             if self._missing:
                 await asyncio.wait_for(self._arriving.wait_eof(), _LINGER)
-            is_kept = response.keep_alive is not False and self.transport is not None
+            is_kept = bool(response.keep_alive) and self.transport is not None
         except (ConnectionError, TimeoutError):
             pass
         except Exception:
@@ -144,14 +140,3 @@ class PlainServer(HttpServer):
         connection: Any = request.protocol
         connection.idle.close()
         return await self._handler(request)
-
-
-def _as_bytes(response: web.StreamResponse) -> bytes | None:
-    """A small whole reply, as aiohttp would write it. None for any other."""
-    if type(response) is not web.Response or response.keep_alive is not None:
-        return None
-    body, sent, status = response.body, response.headers, response.status
-    if type(body) is not bytes or not 0 < len(body) <= LARGEST_BODY or status in WITHOUT_BODY:
-        return None
-    sent[hdrs.CONTENT_LENGTH] = str(len(body))
-    return reply_head(status, sent) + body

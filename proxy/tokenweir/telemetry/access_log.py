@@ -46,7 +46,7 @@ def entry_for(
 ) -> Entry:
     stats, backend = exchange.stats, exchange.backend
     return Entry(
-        time.time(),
+        time.time_ns(),
         exchange.method,
         (exchange._client_target or exchange._target).path[:_LONGEST_TEXT],
         exchange.status,
@@ -116,21 +116,25 @@ class AccessLog:
 
 
 def _line(form: Format, entry: Entry) -> bytes:
-    entry.time = f"{_second(int(entry.time))}.{int(entry.time * 1000) % 1000:03}Z"
+    second, millisecond = divmod(entry.time // 1_000_000, 1000)
+    entry.time = _second(second) + _MILLISECONDS[millisecond]
     if form == "json":
         return f"{json.dumps(msgspec.structs.asdict(entry), separators=(',', ':'))}\n".encode()
     fields = msgspec.structs.astuple(entry)
-    line = (
+    return (
         f"{entry.time} {_opening(*fields[1:5])} id={entry.id}"
         f"{'' if entry.x_request_id is None else _labelled(6, entry.x_request_id)}"
         f"{_labelled(7, *fields[7:13])}"
-    )
-    for label, count in zip(_LABELS[13:], fields[13:], strict=True):
-        if count is not None:
-            line += f"{label}{count}"
-    return f"{line}\n".encode()
+        f"{'' if entry.input_tokens is None else f' input_tokens={entry.input_tokens}'}"
+        f"{'' if entry.cached_tokens is None else f' cached_tokens={entry.cached_tokens}'}"
+        f" output_tokens={entry.output_tokens}"
+        f"{'' if entry.ttft_ms is None else f' ttft_ms={entry.ttft_ms}'}"
+        f" duration_ms={entry.duration_ms}"
+        f"{'' if entry.parent is None else f' parent={entry.parent}'}\n"
+    ).encode()
 
 
+_MILLISECONDS = [f".{count:03}Z" for count in range(1000)]
 _LABELS = [f" {name}=" for name in Entry.__struct_fields__]
 
 

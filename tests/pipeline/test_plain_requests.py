@@ -11,13 +11,19 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from harness import CHAT, REQUEST, eventually
-from tokenweir.server.plain_request import LARGEST_BODY, read_head
+from tokenweir.server.plain_request import LARGEST_BODY, HeadReader
 
 OPENINGS = ["POST /v1/chat/completions HTTP/1.1", "GET /a.b?c=d&e HTTP/1.1", "GET //a/../ HTTP/1.1"]
 FIELDS = [
     *("content-length: 2", "Content-Length: 002", "Connection: Keep-Alive", "x-API-key: a: b"),
     *("ACCEPT: */*", "Transfer-Encoding: chunked", "Connection: close", "Upgrade: websocket"),
     *("Content-Length: +2", "Content-Length: 2, 2", "Proxy-Connection: close", "host: b"),
+]
+#: The head that came before on the same connection.
+EARLIER = [
+    lambda data: b"",
+    lambda data: data.replace(b"2\r", b"71\r"),
+    lambda data: data.replace(b"Host: a", b"Host: b").replace(b"a: b", b"a: c"),
 ]
 DAMAGE = st.tuples(st.integers(0, 120), st.sampled_from([*"\r\n\t :#%?\0\x7f\x85\xb2", "\r\n"]))
 
@@ -27,16 +33,19 @@ DAMAGE = st.tuples(st.integers(0, 120), st.sampled_from([*"\r\n\t :#%?\0\x7f\x85
     st.sampled_from(OPENINGS),
     st.lists(st.sampled_from(FIELDS), max_size=3),
     st.lists(DAMAGE, max_size=2),
+    st.sampled_from(EARLIER),
 )
-@example(OPENINGS[0], ["X: a\nContent-Length: 2"], [])
-@example(OPENINGS[0], ["X: a", " Content-Length: 2"], [])
-@example(OPENINGS[0], ["Content-Length : 2"], [])
-def test_a_head_that_is_taken_as_plain_means_the_same_to_aiohttp(opening, fields, damage):
+@example(OPENINGS[0], ["X: a\nContent-Length: 2"], [], bytes)
+@example(OPENINGS[0], ["X: a", " Content-Length: 2"], [], bytes)
+@example(OPENINGS[0], ["Content-Length : 2"], [], bytes)
+def test_a_head_that_is_taken_as_plain_means_the_same_to_aiohttp(opening, fields, damage, earlier):
     head = "\r\n".join([opening, "Host: a", *fields, "", ""])
     for at, text in damage:
         head = head[:at] + text + head[at:]
     data = head.encode("latin-1")
-    if (found := read_head(data, Mock(), None)) is None:
+    heads = HeadReader(Mock(peername=None))
+    heads.read(earlier(data))
+    if (found := heads.read(data)) is None:
         assert damage or not set(fields) <= set(FIELDS[2:5]) or len(set(fields)) < len(fields)
         return
     ours, start = found

@@ -14,7 +14,7 @@ from tokenweir.backends.client.deadline import Deadline
 from tokenweir.config.model import Config
 from tokenweir.net.direct_response import DirectResponse
 from tokenweir.pipeline.client_connection import Connection, Handler, HttpServer
-from tokenweir.server.plain_request import LARGEST_BODY, Arrived, read_head
+from tokenweir.server.plain_request import LARGEST_BODY, Arrived, HeadReader
 
 # How long the rest of a body is awaited after its reply. A close before that could lose the reply.
 _LINGER = 10.0
@@ -37,13 +37,14 @@ class PlainConnection(Connection):
         self.idle.set(self.keepalive_timeout)
         # A request that follows at once is begun by the last one's task, and must inherit nothing.
         self._context = contextvars.copy_context()
-        self._remote = str(self.peername[0]) if self.peername else None
+        self._heads = HeadReader(self)
         #: What the client has sent of further requests, while one is being served.
         self._early = bytearray()
 
     def connection_lost(self, error: BaseException | None) -> None:
         super().connection_lost(error)
         self.idle.close()
+        del self._heads  # It refers back to this.
         if self._serving is not None:
             self._serving.cancel()
             self._serving = None
@@ -57,7 +58,7 @@ class PlainConnection(Connection):
         if self._serving is None:
             if self._is_last:
                 return None
-            if (found := read_head(data, self, self._remote)) is None:
+            if (found := self._heads.read(data)) is None:
                 self.is_plain = False
                 return super().data_received(data)
             request, start = found

@@ -11,15 +11,20 @@ from typing import Any
 
 from aiohttp import StreamReader, hdrs, web
 from aiohttp.http import HttpVersion11, RawRequestMessage, StreamWriter
-from multidict import CIMultiDict, CIMultiDictProxy, istr
+from multidict import CIMultiDictProxy, istr
 from yarl import URL
 
+from tokenweir.net.headers import Headers
+
+#: The method, the target as it was sent, and its URL.
+Opening = tuple[str, str, URL]
 #: aiohttp, too, takes in this much of a body before anyone has asked for it.
 LARGEST_BODY = 512 * 1024
 _LONGEST_HEAD = 16 * 1024
 _MOST_FIELDS = 100
 _OPENING = re.compile(r"(POST|GET) (/[\w./-]*)(?:\?([\w.=&-]+))? HTTP/1\.1", re.ASCII)
 _FIELD = re.compile(r"\r\n([^:\r]++): ([!-~][ -~]*+)(?<! )(?=\r\n)")
+_LENGTH = re.compile(rb"\r\n[Cc]ontent-[Ll]ength: (\d{1,9})\r\n")
 _NAME = re.compile(r"[\w-]+", re.ASCII)
 _UNUSUAL = {"transfer-encoding", "upgrade", "expect", "proxy-connection", "sec-websocket-key1"}
 _SPELLINGS = {name.lower(): name for name in vars(hdrs).values() if isinstance(name, istr)}
@@ -52,8 +57,8 @@ class PlainRequest:
         self,
         protocol: web.RequestHandler,
         remote: str | None,
-        opening: tuple[str, str, URL],
-        headers: CIMultiDict[str],
+        opening: Opening,
+        headers: Headers,
         length: int,
     ) -> None:
         self.protocol = protocol
@@ -77,13 +82,38 @@ class PlainRequest:
         return getattr(self._whole, name)
 
 
-def read_head(
-    data: bytes, protocol: web.RequestHandler, remote: str | None
-) -> tuple[PlainRequest, int] | None:
-    """The request that `data` begins with, and where its body starts. None if it is not plain."""
-    if (end := data.find(b"\r\n\r\n", 0, _LONGEST_HEAD)) < 0:
-        return None
-    head = data[: end + 2].decode("latin-1")
+class HeadReader:
+    """One for each connection. Its heads mostly differ in their length alone, so it keeps one."""
+
+    def __init__(self, protocol: web.RequestHandler) -> None:
+        self._protocol = protocol
+        self._remote = str(protocol.peername[0]) if protocol.peername else None
+        self._around_length: tuple[bytes, bytes] | None = None
+        self._last: tuple[Opening, Headers] | None = None
+
+    def read(self, data: bytes) -> tuple[PlainRequest, int] | None:
+        """The request that `data` begins with, and where its body starts. None if not plain."""
+        if (end := data.find(b"\r\n\r\n", 0, _LONGEST_HEAD)) < 0:
+            return None
+        found = _LENGTH.search(data, 0, end + 2)
+        around = (data[: found.start(1)], data[found.end(1) : end]) if found else None
+        if around is None or around != self._around_length:
+            self._around_length, self._last = around, _parse(data[: end + 2].decode("latin-1"))
+        if self._last is None:
+            return None
+        opening, headers = self._last
+        length = 0
+        if found:
+            headers = headers.copy()
+            headers[hdrs.CONTENT_LENGTH] = digits = found[1].decode()
+            length = int(digits)
+        elif hdrs.CONTENT_LENGTH in headers:
+            return None
+        request = PlainRequest(self._protocol, self._remote, opening, headers, length)
+        return (request, end + 4) if length <= LARGEST_BODY else None
+
+
+def _parse(head: str) -> tuple[Opening, Headers] | None:
     fields = _FIELD.findall(head)
     # A field is matched from one line end to the next, so this shows that every line was one.
     if not fields or len(fields) != head.count("\n") - 1:
@@ -92,18 +122,13 @@ def read_head(
     opening, names = _opening(head[: head.index("\r\n")]), _names(spelt)
     if opening is None or names is None:
         return None
-    headers = CIMultiDict(zip(names, values, strict=True))
-    if headers.get(hdrs.CONNECTION, "keep-alive").lower() != "keep-alive":
-        return None
-    digits = headers.get(hdrs.CONTENT_LENGTH, "0")
-    if not digits.isdigit() or len(digits) > 9 or (length := int(digits)) > LARGEST_BODY:
-        return None
-    return PlainRequest(protocol, remote, opening, headers, length), end + 4
+    headers = Headers(zip(names, values, strict=True))
+    is_kept = headers.get(hdrs.CONNECTION, "keep-alive").lower() == "keep-alive"
+    return (opening, headers) if is_kept else None
 
 
 @functools.lru_cache(maxsize=64)
-def _opening(line: str) -> tuple[str, str, URL] | None:
-    """The method, the target as it was sent, and its URL."""
+def _opening(line: str) -> Opening | None:
     if not (found := _OPENING.fullmatch(line)):
         return None
     method, path, query = found.groups("")

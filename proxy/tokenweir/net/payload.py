@@ -35,6 +35,10 @@ class Payload:
             self._json = self._parse()
         return self._json
 
+    def _json_or_text(self) -> Any:
+        """For an error, which a gateway may write as plain text or HTML."""
+        return self._peek() or (self._bytes or b"").decode(errors="replace")
+
     def _parse(self) -> Any:
         try:
             value = jsonio.loads(self._bytes, "replace") if self._bytes else None

@@ -42,8 +42,7 @@ async def send_chat(send: Send, json: Json, target: Target = CHAT) -> UpstreamRe
     for _ in range(_MOST_REPAIRS):
         if (upstream := await send(target, json)).status not in _REFUSED:
             return upstream
-        refusal = await _look_at(upstream, UNCOUNTED)
-        error = refusal._peek() or (refusal._bytes or b"").decode(errors="replace")
+        error = (await _look_at(upstream, UNCOUNTED))._json_or_text()
         if (mended := repaired(json, upstream.status, error)) is None:
             return upstream
         upstream.close()

@@ -245,8 +245,6 @@ class _PipeResponder(Responder):
         self.outlet.begin(response := _PipedResponse(self.outlet, status, self._with_added(sent)))
         return response
 
-    begin_events = begin
-
     async def _send_now(self, response: web.Response) -> None:
         """The plugin gets it when the request has ended."""
 

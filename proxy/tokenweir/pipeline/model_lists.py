@@ -13,8 +13,7 @@ def in_anthropics_shape(reply: Reply) -> Reply:
     if members.get("type") in ("model", "error") or "first_id" in members:
         return reply
     if reply.status >= 400:
-        said = json or (reply._bytes or b"").decode(errors="replace")
-        reply.status, reply.json = messages_error(reply.status, said)
+        reply.status, reply.json = messages_error(reply.status, reply._json_or_text())
     elif "id" in members:
         reply.json = model_entry(members)
     elif isinstance(members.get("data", json), list):

@@ -9,7 +9,6 @@ from tokenweir.hub.hub import Hub
 from tokenweir.pipeline import own_responses
 from tokenweir.pipeline.own_responses import Note
 from tokenweir.pipeline.request_body import RequestBody
-from tokenweir.util import jsonio
 
 
 class OwnStore:
@@ -34,7 +33,6 @@ class OwnStore:
         if expanded is not exchange.body:
             self._named = own_responses.named_in(exchange.body)
             exchange.body = expanded
-            await body.note_grown(len(jsonio.dumps(expanded)))
 
     async def look_up(self, id: str) -> Note | None:
         """For a request whose path names a response."""

@@ -88,7 +88,7 @@ class Translation:
 
     async def reply(self, chat: Reply) -> Reply:
         if chat.is_error:
-            error = chat._peek() or (chat._bytes or b"").decode(errors="replace")
+            error = chat._json_or_text()
             return self.error_reply(chat.status if chat.status >= 400 else 502, error, chat.headers)
         if not isinstance(json := chat._peek(), dict):
             raise Failure("The reply is not a JSON object.", 502, code="backend_error")

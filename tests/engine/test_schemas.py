@@ -21,6 +21,7 @@ STRING, INTEGER, OBJECT = {"type": "string"}, {"type": "integer"}, {"type": "obj
 NODE = {"$ref": "#/$defs/node"}
 ABC = {"type": "object", "properties": dict.fromkeys("abc", INTEGER)}
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"  # noqa: E501
+OPEN = {"additionalProperties": True}
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 
 
@@ -83,6 +84,28 @@ ENFORCED = {
         [{"a": 1}, {"b": 1, "c": 1}],
     ),
     "unevaluated": of_a({"allOf": [ABC], "unevaluatedProperties": False}, {"b": 1}, {"d": 1}),
+    "only what is listed": (ABC, {"a": 1}, [{"a": 1, "d": 1}]),
+    "only what is listed, at any depth": of_a(
+        {"anyOf": [array(NODE), {"type": "null"}]}, [{"n": {"x": {}}}], [{"d": 1}],
+        [{"n": {"x": {"d": 1}}}],
+        **{"$defs": {"node": {"properties": {"n": OBJECT | {"additionalProperties": NODE}}}}},
+    ),
+    "only what a branch lists": of_a(
+        {"oneOf": [pet("cat"), pet("dog")]}, {"kind": "dog"}, {"kind": "dog", "d": 1}
+    ),
+    "only what the parts list": of_a(
+        {"allOf": [NODE, {"properties": {"d": INTEGER}}]}, {"a": 1, "d": 1}, {"e": 1},
+        **{"$defs": {"node": ABC}},
+    ),
+    "others where it says so": of_a(ABC | OPEN, {"a": 1, "d": 1}),
+    "others of one type": of_a(ABC | {"additionalProperties": STRING}, {"d": "x"}, {"d": 1}),
+    "others where none is listed": of_a(OBJECT | {"properties": {}}, {"d": 1}),
+    "others that are required": of_a(ABC | {"required": ["d"]}, {"d": 1}),
+    "others that one needs": of_a(ABC | {"dependentRequired": {"a": ["d"]}}, {"a": 1, "d": 1}),
+    "a member that two parts describe": of_a(
+        {"allOf": [{"properties": {"m": each}} for each in (ABC, pet("cat"))]},
+        {"m": {"a": 1, "kind": "cat"}},
+    ),
     "not empty": of_a(ABC | {"minProperties": 1, "additionalProperties": False}, {"b": 1}, {}),
     "never": of_a(array(NODE), [], [1], **{"$defs": {"node": {"not": {}}}}),
     "draft 4": of_a(
@@ -222,7 +245,7 @@ def _random_schema(chance, depth):
             *({word: one} for word in ("not", "items", "contains", "additionalProperties")),
             {"oneOf": [one]},
             {"if": one, "then": two, "else": three},
-            {"properties": {"a": one}, "dependentSchemas": {"a": two}},
+            {"properties": {"a": one}, "dependentSchemas": {"a": two}} | OPEN,
         ]
     )
 

@@ -156,17 +156,10 @@ def _as_arguments(schema: JsonSchema) -> Schema:
     if "object" not in types_of(root):
         return {"allOf": [False]}
     root = {"type": "object", **root} | {"type": "object"}
-    # A model that may add members invents them, so it may only where the schema says so.
-    parts = list(logic.in_place(root))
-    listed = {name for each in parts for name in each.get("properties", ())}
+    # Unlike in any other object, an empty list of properties here means that there are none.
     is_listed = any("properties" in each for each in logic.in_place(root, only_certain=True))
-    wants_others = any(
-        each.keys() & {"patternProperties", "propertyNames"}
-        or each.get("minProperties", 0) > len(listed)
-        or not listed.issuperset(each.get("required", ()))
-        for each in parts
-    )
-    return {"unevaluatedProperties": False, **root} if is_listed and not wants_others else root
+    is_closed = is_listed and logic.needs_only_listed(root)
+    return {"unevaluatedProperties": False, **root} if is_closed else root
 
 
 def _any_of(schemas: list[Any]) -> Any:

@@ -1,6 +1,7 @@
 """As much of a schema as llguidance can hold a reply to. The final check answers for the rest."""
 
 import enum
+import functools
 import itertools
 import json
 import math
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
+from tokenweir.engine.grammar.closing import Closing, closing_of
 from tokenweir.engine.grammar.complaints import UNSATISFIABLE, complaint_about
 from tokenweir.engine.grammar.json_schemas import (
     BOUNDS,
@@ -24,6 +26,7 @@ from tokenweir.engine.grammar.patterns import ANYTHING, regular
 from tokenweir.engine.grammar.schema_logic import Logic, ways, without_values
 from tokenweir.engine.grammar.string_formats import ADVISED, ASSERTED, pattern_of
 
+_Key = tuple[str | bool, ...]
 _LARGEST_EXACT = 2**53 - 1
 # No reply is this long, and llguidance fails on far larger counts.
 _LARGEST_COUNT = 2**24
@@ -76,43 +79,52 @@ def why_not(schema: Schema) -> str:
 
 
 class _Writer:
-    def __init__(self, schema: JsonSchema, rigour: Rigour, empty: set[tuple[str, ...]]) -> None:
+    def __init__(self, schema: JsonSchema, rigour: Rigour, empty: set[_Key]) -> None:
         """`empty` has the keys of definitions that no value fits."""
         self._empty = empty
         self._defs, self._rigour = dict(schema.defs), rigour
         self._logic = Logic(self._defs)
         self._written: Schema = {}
-        self.names: dict[tuple[str, ...], str] = {}
-        self._unwritten: list[tuple[str, Any]] = []
+        self.names: dict[_Key, str] = {}
+        self._unwritten: list[tuple[str, Any, bool]] = []
         self._verdicts: dict[str, bool] = {}
         self._set_arrays = 0
 
     def whole(self, root: Schema) -> Schema:
-        top = as_object(self._write(root))
+        top = as_object(self._write(root, is_sole=True))
         while self._unwritten:
-            name, part = self._unwritten.pop()
-            self._written[name] = self._write(part, [_MOST_WAYS])
+            name, part, is_sole = self._unwritten.pop()
+            self._written[name] = self._write(part, [_MOST_WAYS], is_sole)
         return {**top, "$defs": self._written}
 
-    def _define(self, key: tuple[str, ...], part: Any) -> str:
+    def _define(self, key: _Key, part: Any, is_sole: bool = False) -> str:
+        key = (*key, is_sole)
         if key not in self.names:
             self.names[key] = str(len(self.names))
-            self._unwritten.append((self.names[key], part))
+            self._unwritten.append((self.names[key], part, is_sole))
         return DEFS + self.names[key]
 
-    def _write(self, schema: Any, room: list[int] | None = None) -> Any:
-        """`room` holds how many more times the alternatives for this one value may multiply."""
+    def _write(self, schema: Any, room: list[int] | None = None, is_sole: bool = False) -> Any:
+        """`room` holds how many more times the alternatives for this one value may multiply.
+
+        `is_sole` says that no other schema describes the value, so its objects may be closed.
+        """
         if isinstance(schema, bool):
             return schema
-        if (schema.get("$ref"),) in self._empty:
+        closing = closing_of(schema, self._logic) if is_sole else Closing()
+        if (schema.get("$ref"), closing.parts) in self._empty:
             return False
         if "format" in schema and schema.keys() <= {"type", "format"} and room is None:
             # Its pattern is long, and so is compiled once for all the properties that have it.
             return {"$ref": self._define((json.dumps(schema),), schema)}
         room = room or [_MOST_WAYS]
+        # llguidance cannot close every combination of parts, and their own rules matter more.
+        if closing.itself and (self._rigour is Rigour.ALL or schema.keys().isdisjoint(_COMBINERS)):
+            schema = {"unevaluatedProperties": False, **schema}
         if self._rigour is Rigour.NO_INTERSECTIONS:
             schema = self._one_description(schema)
-        own = self._scalars(schema) | self._array(schema) | self._object(schema)
+        own = self._scalars(schema) | self._array(schema, closing.members)
+        own |= self._object(schema, closing.members)
         parts = own.pop("allOf", [])
         if own.keys() == {"type"} and self._repeats_type(schema):
             own = {}
@@ -120,13 +132,14 @@ class _Writer:
         written: Schema = {}
         for word, rule in schema.items():
             if word == "$ref":
-                written[word] = self._define((rule,), self._defs[rule.removeprefix(DEFS)])
+                target = self._defs[rule.removeprefix(DEFS)]
+                written[word] = self._define((rule,), target, closing.parts)
             elif word in ("allOf", "anyOf"):
-                written[word] = [self._write(each, room) for each in rule]
+                written[word] = [self._write(each, room, closing.parts) for each in rule]
             elif word == "oneOf" and "anyOf" in schema:
-                parts.append({"anyOf": self._branches(rule, room)})
+                parts.append({"anyOf": self._branches(rule, room, closing.parts)})
             elif word == "oneOf":
-                written["anyOf"] = self._branches(rule, room)
+                written["anyOf"] = self._branches(rule, room, closing.parts)
             elif word == "properties":
                 # All together, or llguidance would apply `additionalProperties` without the rest.
                 written |= own
@@ -153,7 +166,7 @@ class _Writer:
         if "oneOf" in schema and not any(self._logic.tags(schema["oneOf"])):
             yield self._logic.exclusions(schema["oneOf"])
 
-    def _branches(self, branches: list[Any], room: list[int]) -> list[Any]:
+    def _branches(self, branches: list[Any], room: list[int], is_sole: bool) -> list[Any]:
         written = []
         for branch, tags in zip(branches, self._logic.tags(branches), strict=True):
             target = self._logic.resolved(branch)
@@ -161,9 +174,9 @@ class _Writer:
             if missing := [tag for tag in tags if tag not in required]:
                 # A definition of its own, since llguidance cannot add to one that refers to itself.
                 tagged = target | {"required": required + missing}
-                written.append({"$ref": self._define((str(id(target)), *missing), tagged)})
+                written.append({"$ref": self._define((str(id(target)), *missing), tagged, is_sole)})
             else:
-                written.append(self._write(branch, room))
+                written.append(self._write(branch, room, is_sole))
         return written
 
     def _one_description(self, schema: Schema) -> Schema:
@@ -238,12 +251,13 @@ class _Writer:
                 kept[word] = rule
         return kept
 
-    def _array(self, schema: Schema) -> Schema:
+    def _array(self, schema: Schema, is_sole: bool) -> Schema:
+        write = functools.partial(self._write, is_sole=is_sole)
         own: Schema = {}
         if "prefixItems" in schema:
-            own["prefixItems"] = [self._write(each) for each in schema["prefixItems"]]
+            own["prefixItems"] = list(map(write, schema["prefixItems"]))
         if "items" in schema:
-            own["items"] = self._write(schema["items"])
+            own["items"] = write(schema["items"])
         elif "unevaluatedItems" in schema and not schema.keys() & {*_COMBINERS, "contains", "if"}:
             own["items"] = self._write(schema["unevaluatedItems"])
         if "contains" in schema:
@@ -272,9 +286,10 @@ class _Writer:
             own["anyOf"] = [{"enum": list(map(list, arrays))}, others]
         return own
 
-    def _object(self, schema: Schema) -> Schema:
-        members = {name: self._write(each) for name, each in schema.get("properties", {}).items()}
-        others = self._write(schema.get("additionalProperties", True))
+    def _object(self, schema: Schema, is_sole: bool) -> Schema:
+        write = functools.partial(self._write, is_sole=is_sole)
+        members = {name: write(each) for name, each in schema.get("properties", {}).items()}
+        others = write(schema.get("additionalProperties", True))
         by_pattern = schema.get("patternProperties", {})
         if "unevaluatedProperties" in schema and "additionalProperties" not in schema:
             within = list(self._logic.in_place(schema))[1:]

@@ -63,6 +63,18 @@ class Logic:
                     parts += each.get("dependentSchemas", {}).values()
                 pending += reversed(parts)
 
+    def needs_only_listed(self, schema: Schema) -> bool:
+        """Whether nothing in it asks for a property that it does not list."""
+        parts = list(self.in_place(schema))
+        listed = {name for each in parts for name in each.get("properties", ())}
+        return not any(
+            each.keys() & {"patternProperties", "propertyNames", "const", "enum"}
+            or each.get("minProperties", 0) > len(listed)
+            or not listed.issuperset(each.get("required", ()))
+            or not all(map(listed.issuperset, each.get("dependentRequired", {}).values()))
+            for each in parts
+        )
+
     def clauses(self, schema: Schema) -> Iterator[Any]:
         """What the schema's `not`, `if` and dependencies demand, each as one more schema."""
         if "not" in schema:

@@ -33,7 +33,9 @@ class Marks:
         """The mark for an image part."""
         url = part.get("image_url") or part.get("source")
         url = url.get("url") if isinstance(url, dict) else url
-        self.images.append(Given(url if isinstance(url, str) else "", param, len(self.images)))
+        if not isinstance(url, str):
+            raise Given("", param, len(self.images)).refusal("has no URL", "invalid_image_url")
+        self.images.append(Given(url, param, len(self.images)))
         # Random, so that no client can type it.
         self._stem = self._stem or secrets.token_hex(16)
         return f"{self._stem}{len(self.images) - 1}x"

@@ -296,12 +296,15 @@ async def test_a_projector_is_put_beside_its_model_and_both_are_found_offline(
 ):
     parts = [f"tiny-Q5_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
     hub_files += ["mmproj-F32.gguf", "mmproj-F16.gguf", *(f"Q5_K_M/{part}" for part in parts)]
-    code = f"from tokenweir.engine.weights.download import *; print(gguf_for({model!r}), end='')"
 
-    async def find():
+    async def find(with_projector=True):
+        code = "from tokenweir.engine.weights.download import gguf_for\n"
+        code += f"print(gguf_for({model!r}, {with_projector}), end='')"
         command = [sys.executable, "-c", code]
         return Path(await asyncio.to_thread(subprocess.check_output, command, env=hub, text=True))
 
+    alone = await find(with_projector=False)
+    assert sorted(each.name for each in alone.parent.iterdir()) == parts
     path, asked = await find(), len(upstream.requests)
     assert path.name == parts[0]
     beside = sorted(each.name for each in path.parent.iterdir() if each.exists())

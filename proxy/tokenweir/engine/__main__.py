@@ -30,7 +30,7 @@ def _serve(socket_path: str, options: EngineOptions, report: Callable[..., None]
     """
     from tokenweir.engine.weights.download import gguf_for
 
-    path = gguf_for(options.model)
+    path = gguf_for(options.model, with_projector=options.mmproj == "auto")
     try:
         from tokenweir.engine.llama.model import Model
     except (ImportError, OSError, RuntimeError) as error:

@@ -15,7 +15,8 @@ def model_to_draft_with(target: Model) -> Model | None:
     """The target itself if it has a head. Without either, drafts come from lookups alone."""
     if (name := target.options.draft) in ("auto", "off"):
         return target if target.has_head else None
-    model = Model(gguf_for(name), dataclasses.replace(target.options, model=name, draft="off"))
+    path = gguf_for(name, with_projector=False)
+    model = Model(path, dataclasses.replace(target.options, model=name, draft="off"))
     ours, theirs = model.vocabulary, target.vocabulary
     # The sizes of one family pad their vocabularies differently, and may rename a few tokens.
     sample = range(0, min(ours.size, theirs.size), 7)

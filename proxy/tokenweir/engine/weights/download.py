@@ -35,12 +35,13 @@ _CANNOT_WRITE = {
 }
 
 
-def gguf_for(model: str) -> Path:
+def gguf_for(model: str, with_projector: bool = True) -> Path:
+    """`with_projector` also downloads the projector for images, if the repository has one."""
     source = hub_source(model)
     if is_projector(file := (source.file or "") if source else model):
         raise StartupError(f"{file} is a projector for images; name the model that it goes with")
     if source:
-        return _from_hub(source)
+        return _from_hub(source, with_projector)
     path = Path(model)
     if path.is_dir() and not (path / "config.json").exists():
         return path / choose_model(model, [each.name for each in path.iterdir()])
@@ -102,7 +103,7 @@ def _cache_path(name: str, identity: str, ending: str = "-Q8_0.gguf") -> Path:
     return home / "tokenweir" / "models" / f"{name}-{digest}{ending}"
 
 
-def _from_hub(source: HubSource) -> Path:
+def _from_hub(source: HubSource, with_projector: bool) -> Path:
     """A model that has run once is found without asking the hub, so that it starts offline."""
     repo, name = source.repo, source.repo.partition("/")[2]
     identity = f"{repo}@{source.revision}" if source.revision else repo
@@ -113,10 +114,11 @@ def _from_hub(source: HubSource) -> Path:
         return converted
     from huggingface_hub import constants, model_info
 
-    # A link to the file that this name led to.
-    chosen = _cache_path(name, f"{source} {constants.HF_HUB_CACHE}", ".link")
-    if os.path.exists(chosen):
-        return chosen.readlink()
+    # A link to the file that this name led to. Its ending says whether the projector came too.
+    whole = _cache_path(name, f"{source} {constants.HF_HUB_CACHE}", ".link")
+    chosen = whole if with_projector else whole.with_suffix(".alone")
+    if link := next(filter(os.path.exists, (whole, chosen)), None):
+        return link.readlink()
     downloaded = _in_hub_cache(source)
     try:
         with _hub_errors(repo):
@@ -135,7 +137,8 @@ def _from_hub(source: HubSource) -> Path:
                 f"{repo} has only safetensors, which convert to Q8_0; leave out "
                 f":{source.quantization}, or name a repository of GGUF files"
             )
-    path = _hub_gguf(source, files, downloaded)
+    wanted = [each for each in files if with_projector or not is_projector(each)]
+    path = _hub_gguf(source, wanted, downloaded)
     with contextlib.suppress(OSError):  # Without the link, the next start asks the hub again.
         chosen.parent.mkdir(parents=True, exist_ok=True)
         _link(chosen, path.absolute())

@@ -80,6 +80,7 @@ EXAMPLES = [
     *((p.Json[list[int]], "[1]"), (p.JsonValue, {"x": [1]}), (p.ByteSize, "1 KiB")),
     *((kind, "https://example.com/a?b=c#d") for kind in (p.AnyUrl, p.HttpUrl, p.AnyHttpUrl)),
     *((p.FileUrl, "file:///a"), (p.WebsocketUrl, "ws://[::1]:80"), (p.RedisDsn, "redis://h:1/0")),
+    *((p.EmailStr, "a.b+c@example.org"), (p.NameEmail, "Ann <ann@example.org>")),
     (p.PostgresDsn, "postgresql://u:p@h:5432/db"),
     *((ipaddress.IPv4Address, "10.0.0.1"), (ipaddress.IPv6Address, "2001:db8::1")),
     *((ipaddress.IPv4Network, "10.0.0.0/8"), (ipaddress.IPv6Interface, "::1/64")),

@@ -12,10 +12,12 @@ from head_model import CYCLE, write_head_model
 from odd_models import words, write_odd_model
 from scheduler_bench import Bench, FixedCosts
 from tokenweir.config.engine import EngineOptions
+from tokenweir.engine.drafting.draft_model import CELLS_A_SLOT
 from tokenweir.engine.drafting.lookup import Lookup
 from tokenweir.engine.drafting.step_costs import StepCosts
 from tokenweir.engine.grammar.matcher import Grammars
 from tokenweir.engine.llama.model import Model
+from tokenweir.engine.llama.sizing import Memory, measure_memory, plan
 from tokenweir.engine.scheduling.sampling import Sampling
 from tokenweir.util.errors import StartupError
 
@@ -254,6 +256,45 @@ def test_a_draft_model_is_left_alone_when_it_is_slow_or_wrong(models, twin):
     wrong = Bench(models["attention"], drafts=True, draft_model=models["sliding"], costs=costs)
     reply(wrong, words(9, 0), 400, dataclasses.replace(WILD, seed=-1))
     assert 0 < wrong.speculation.drafted["model"] < 150
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_draft_that_was_never_checked_is_made_again(tmp_path, model, twin, has_head):
+    """As when a full cache sends another sequence back, in place of the step."""
+    if has_head:
+        model = twin = Model(write_head_model(tmp_path / "a.gguf"), OPTIONS)
+    plain = reply(Bench(model, not has_head), CYCLE[:3], 30)
+    bench = Bench(model, not has_head, drafts=True, draft_model=twin)
+    job = bench.submit(CYCLE[:3], 30, ignore_eos=True)
+    bench.scheduler.turn()
+    (sequence,) = bench.scheduler._running
+    first, second = (bench.speculation.plan([(sequence, 1)]).drafts[sequence] for _ in "ab")
+    assert first.tokens == second.tokens == plain[1 : 1 + len(first.tokens)]
+    bench.finish()
+    assert bench.replies[job] == plain
+
+
+def test_a_drafters_memory_is_measured_and_left_free(tmp_path, model, twin):
+    a_layer = 2 * 64 * 4  # A key and a value, of 64 floats each.
+    head = Model(write_head_model(tmp_path / "a.gguf"), OPTIONS)
+    for target, drafter, layers in ((model, twin, 2), (head, head, 1)):
+        found = measure_memory(target, drafter, 10).drafting_bytes
+        assert found == pytest.approx(10 * layers * a_layer, rel=0.1)
+    # A 32B model that leaves 3 GiB of a GPU free, and a 0.6B one to draft for it.
+    memory, free = Memory(262_144, 0, True, drafting_bytes=114_688 * CELLS_A_SLOT), 3 * 2**30
+    layout = plan(OPTIONS, 32_768, memory, free, on_gpu=True)
+    taken = layout.capacity * memory.bytes_a_token + layout.slots * memory.drafting_bytes
+    assert free / 3 < taken <= free / 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_warm_up_for_a_gpu_leaves_the_cache_empty(models, kind, monkeypatch):
+    bench = Bench(models[kind], KINDS[kind], shortlisting_ids=8 * KINDS[kind])
+    with monkeypatch.context() as patched:
+        patched.setattr(models[kind], "gpus", ["pretended"])
+        bench.context.warm_up()
+    assert set(bench.steps) > {1, 2, 8, 64}
+    assert {bench.context.bytes_of(each) for each in (0, 31)} == {bench.context.bytes_of(20)}
 
 
 def test_a_recurrent_draft_model_is_refused(models):

@@ -90,6 +90,12 @@ def test_the_devices_shortlist_gives_the_tokens_that_the_whole_vocabulary_does(m
     assert len({tuple(whole) for _, whole in pairs}) == len(pairs)
 
 
+def test_a_request_for_no_tokens_gets_none_from_the_devices_shortlist(model):
+    bench = Bench(model, shortlisting_ids=8)
+    bench.submit(words(5, 0), 0)
+    assert bench.finish() == [[]]
+
+
 def test_a_prompt_that_is_sent_back_while_being_scored_gets_each_score_once(model):
     def scores(crowded):
         bench = Bench(model, context=256, capacity=256, step_tokens=16, slots=2, ids=4)

@@ -17,6 +17,8 @@ LONGEST = 8
 # The drafter sees only a reply's last tokens, between half this many and this many. That bounds
 # its memory, and what it costs to start drafting deep in a long conversation.
 _WINDOW = 1024
+#: What the drafter's own KV cache holds for each of the engine's slots.
+CELLS_A_SLOT = _WINDOW + LONGEST
 _STEP_TOKENS = 256
 _USUAL_CHANCE, _LEARNING_RATE = 0.75, 0.02
 # While it is not used, its record fades, so that it gets another try when the text has changed.
@@ -44,8 +46,8 @@ class DraftModel:
         self.is_head = model is target.model
         self.source: Source = "head" if self.is_head else "model"
         self._target = target
-        slots, room = target.layout.slots, _WINDOW + LONGEST
-        layout = Layout(room, room * slots, slots, _STEP_TOKENS, ids=slots)
+        slots = target.layout.slots
+        layout = Layout(CELLS_A_SLOT, CELLS_A_SLOT * slots, slots, _STEP_TOKENS, ids=slots)
         self._context = Context(model, layout, drafts_for=target)
         self._vocabulary = min(model.vocabulary.size, target.model.vocabulary.size)
         self._free_ids = list(range(slots))
@@ -128,6 +130,10 @@ class DraftModel:
     def _catch_up(self, tracks: list[Track], leave: int) -> None:
         room = _STEP_TOKENS
         for track in tracks:
+            if track.id is not None and track.end == len(track.tokens):
+                # Its last draft was never checked, and a new one needs the last token's logits.
+                track.end -= 1
+                self._context.cut(track.id, track.end)
             start = self._resumes_at(track)
             if track.id is None or start != track.end:
                 self.release(track)

@@ -14,7 +14,7 @@ from aiohttp import web
 from tokenweir.apis.chat import DONE
 from tokenweir.engine.chat import Chat, Turn
 from tokenweir.engine.clients import Client
-from tokenweir.engine.drafting.draft_model import DraftModel
+from tokenweir.engine.drafting.draft_model import CELLS_A_SLOT, DraftModel
 from tokenweir.engine.drafting.loading import model_to_draft_with
 from tokenweir.engine.endpoints.choice import Part
 from tokenweir.engine.endpoints.generation import Generation, Order
@@ -60,11 +60,11 @@ class Generator:
         self._chat = _chat(model)
         self._grammars = Grammars(model.vocabulary)
         self._defaults = recommended_sampling(model)
-        memory = measure_memory(model)
         # Before the KV cache is sized by the memory that is left.
         to_draft_with = model_to_draft_with(model)
+        memory = measure_memory(model, to_draft_with, CELLS_A_SLOT)
         self._adapters = {
-            name: Adapter(name, gguf_for(each.model), each.scale, model)
+            name: Adapter(name, gguf_for(each.model, with_projector=False), each.scale, model)
             for name, each in model.options.adapters.items()
         }
         self._vision = Vision(model)

@@ -19,6 +19,8 @@ from tokenweir.util.errors import StartupError
 
 #: How many of its best logits come back for a sequence that is shortlisted on the device.
 SHORTLIST = 128
+#: In a larger step the CPU sums attention by blocks of cells, so their places change the rounding.
+MOST_TOKENS_THAT_REPEAT = 60
 _NO_ROOM = 1
 _KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # From enum ggml_type.
 _FLASH_ATTENTION = {
@@ -123,13 +125,14 @@ class Context:
 
         Fewer threads may round a sum otherwise, so a step that `must_repeat` has them all.
         """
+        count = self._step_size = len(self._ids)
         if self._thread_count is not None:
             free = self._thread_count.for_next_step()
             if (threads := self.model.threads if must_repeat else free) != self.threads:
                 llama_cpp.llama_set_n_threads(self.handle, threads, threads)
                 self.threads = threads
-        self._use_row_kernels(by_rows)
-        count = self._step_size = len(self._ids)
+        # The usual kernel splits one token's attention at a point that depends on the whole cache.
+        self._use_row_kernels(by_rows or (must_repeat and count == 1))
         wanted = np.zeros(count, np.int8)
         wanted[self.outputs] = 1
         ones = np.ones(count, np.int32)
@@ -169,12 +172,22 @@ class Context:
 
     def warm_up(self) -> float:
         """Page the weights in and load GPU kernels. Returns what one token then takes."""
-        for size in (self.layout.step_tokens // 4, 8, 1, 1) if self.model.gpus else (1, 1):
-            self.add(0, 0, [0] * size, outputs=1)
-            began = time.perf_counter()
-            self.step()
-            seconds = time.perf_counter() - began
-            self.cut(0, 0)
+        layout = self.layout
+        if self.model.gpus:
+            self._time_step(0, layout.step_tokens // 4, outputs=1)
+            # Each small size has kernels of its own. A slow first step would pass for the cost of
+            # a draft of that size. The last id is not shortlisted, so it can have many outputs.
+            for size in (layout.step_outputs, *range(2, 9)):
+                self._time_step(layout.ids - 1, size, outputs=size)
+        self._time_step(0, 1, outputs=1)
+        return self._time_step(0, 1, outputs=1)
+
+    def _time_step(self, sequence: int, size: int, outputs: int) -> float:
+        self.add(sequence, 0, [0] * size, outputs)
+        began = time.perf_counter()
+        self.step()
+        seconds = time.perf_counter() - began
+        self.cut(sequence, 0)
         return seconds
 
     def states(self) -> NDArray[np.float32]:

@@ -1,7 +1,10 @@
 """Fit the context, the KV cache and the slots to the model and to the memory there is."""
 
+import contextlib
 import logging
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from tokenweir.config.engine import EngineOptions
 from tokenweir.engine.llama import hardware
@@ -41,20 +44,30 @@ class Memory:
     #: What a sequence takes whatever its length: a recurrent state.
     bytes_a_sequence: int
     can_cut: bool
+    #: What a draft model or head takes for each slot.
+    drafting_bytes: int = 0
 
 
-def measure_memory(model: Model) -> Memory:
+def measure_memory(model: Model, drafter: Model | None = None, drafting_cells: int = 0) -> Memory:
     """By trial, since architectures differ in ways that no metadata sums up."""
-    trial = Context(model, Layout(context=8, capacity=8, slots=1, step_tokens=8, ids=1))
-    sizes = []
+    layout = Layout(context=8, capacity=8, slots=1, step_tokens=8, ids=1)
+    with contextlib.closing(Context(model, layout)) as trial:
+        memory = _measure(trial, is_head=False)
+        if drafter is None:
+            return memory
+        with contextlib.closing(Context(drafter, layout, drafts_for=trial)) as drafting:
+            a_token = _measure(drafting, is_head=drafter is model).bytes_a_token
+    return replace(memory, drafting_bytes=a_token * drafting_cells)
+
+
+def _measure(trial: Context, is_head: bool) -> Memory:
+    sizes, states = [], np.zeros((4, trial.model.width), np.float32) if is_head else None
     for position in (0, 4):
-        trial.add(0, position, [0] * 4, outputs=1)
+        trial.add(0, position, [0] * 4, 1, states)
         trial.step()
         sizes.append(trial.bytes_of(0))
     a_token = (sizes[1] - sizes[0]) // 4
-    memory = Memory(a_token, sizes[0] - 4 * a_token, can_cut=trial.cut(0, 2))
-    trial.close()
-    return memory
+    return Memory(a_token, sizes[0] - 4 * a_token, can_cut=trial.cut(0, 2))
 
 
 def plan(
@@ -71,13 +84,14 @@ def plan(
     budget = int(free * _SHARE_OF_MEMORY)
     # Sequences beyond the running ones hold cached prefixes, and are free unless recurrent.
     ids_a_slot = 4 if memory.can_cut else 2
-    a_slot = ids_a_slot * memory.bytes_a_sequence
-    affordable = aims.slots if memory.can_cut else budget // 2 // max(1, a_slot)
+    a_slot = memory.drafting_bytes + (0 if memory.can_cut else ids_a_slot * memory.bytes_a_sequence)
+    affordable = budget // 2 // a_slot if a_slot else aims.slots
     slots = options.slots or max(1, min(aims.slots, affordable))
     ids = min(max(ids_a_slot * slots, 4), _MOST_IDS)
     # Each cell also takes a column of the attention mask.
     a_cell = memory.bytes_a_token + 4 * aims.step_tokens
-    fitting = max(_LEAST_CONTEXT, (budget - ids * memory.bytes_a_sequence) // a_cell)
+    budget -= ids * memory.bytes_a_sequence + slots * memory.drafting_bytes
+    fitting = max(_LEAST_CONTEXT, budget // a_cell)
     fitting = options.cache_tokens or fitting // _CELL_PADDING * _CELL_PADDING
     context = options.context or min(trained, aims.context, fitting)
     useful = max(context, slots * min(context, aims.tokens_a_slot))

@@ -41,8 +41,7 @@ class HostCache:
 
     def offer(self, sequence: int, tokens: "array[int]", salt: object, lost: int) -> None:
         """Save a sequence that is about to be evicted, by which `lost` of its tokens would go."""
-        # A bare object is the salt of a request that shares nothing.
-        if not self._most_bytes or type(salt) is object or lost < _PROMPT_STEP:
+        if not self._most_bytes or is_unshared(salt) or lost < _PROMPT_STEP:
             return
         if any(self._stands_in(each.tokens, tokens) for each in self._of(salt)):
             return
@@ -78,6 +77,11 @@ class HostCache:
     def _stands_in(self, longer: "array[int]", shorter: "array[int]") -> bool:
         may_be_cut = self._can_cut or len(longer) == len(shorter)
         return may_be_cut and longer[: len(shorter)] == shorter
+
+
+def is_unshared(salt: object) -> bool:
+    """A request with `cache_prompt: false` gets a bare object, which equals no other salt."""
+    return type(salt) is object
 
 
 def common_length(wanted: np.ndarray, tokens: "array[int]", limit: int) -> int:

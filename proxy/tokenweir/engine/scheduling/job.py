@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from tokenweir.engine.grammar.matcher import Guide
 from tokenweir.engine.images.vision import Span
 from tokenweir.engine.llama.adapters import Adapter
+from tokenweir.engine.scheduling.host_cache import is_unshared
 from tokenweir.engine.scheduling.logprobs import Score
 from tokenweir.engine.scheduling.sampling import Sampling
 
@@ -56,3 +57,7 @@ class Job:
     cached_tokens: int | None = None
     #: Set by the event loop when it wants no more.
     abandoned: bool = False
+
+    @property
+    def shares_nothing(self) -> bool:
+        return is_unshared(self.salt)

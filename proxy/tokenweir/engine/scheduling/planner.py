@@ -76,7 +76,7 @@ class Planner:
             for sequence in group:
                 lane = sequence.lane
                 ahead = [pause - lane.held for pause in lane.pauses if pause > lane.held]
-                count = min(sequence.text_ahead, room - kept_back, *ahead)
+                count = min(sequence.text_ahead, sequence.longest_piece, room - kept_back, *ahead)
                 if sequence.unscored:
                     count = min(count, outputs + 1)
                     outputs -= max(count - 1, 0)

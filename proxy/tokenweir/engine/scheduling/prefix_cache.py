@@ -12,6 +12,8 @@ from tokenweir.engine.scheduling.host_cache import HostCache, common_length
 
 # Trimming in pieces spares a call into llama.cpp for every token.
 _TRIM = 64
+# A lane that is kept in order is copied after each eviction, so those must be far apart.
+_ORDERED_ROOM = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +34,8 @@ class Lane:
     pauses: set[int] = field(default_factory=set)
     #: The sequence that keeps a recurrent state as it was before the step's draft.
     checkpoint: int | None = None
+    #: The cache's count of evictions when this lane was last put in order.
+    ordered_at: int = -1
 
     @property
     def pending(self) -> int:
@@ -69,6 +73,7 @@ class PrefixCache:
         self._shared = np.zeros((layout.ids, layout.ids), np.int64)
         #: Cells in use. Whoever makes a lane hold more adds to this.
         self.used = 0
+        self._evictions = 0
 
     def look_up(self, tokens: "array[int]", salt: object) -> Lookup:
         wanted = np.array(tokens, np.int32)
@@ -151,6 +156,31 @@ class PrefixCache:
         self._free(lane.id)
         lane.id = new_id
 
+    def put_in_order(self, lane: Lane, cells: int) -> None:
+        """Before a step of this many cells, see that a lone lane's new cells follow its old ones.
+
+        Attention is summed in the order of the cells, and the rounding depends on that order.
+        llama.cpp takes the first free cell, which after an eviction may lie before the lane's own.
+        So the lane is copied out and back, into the first free cells.
+        """
+        if self._busy != [lane]:
+            return
+        if not (self.can_cut or self._free_ids):
+            self._free(self._take_id())  # Or a checkpoint would evict a lane after all this.
+        if lane.ordered_at == self._evictions and self.used + cells <= self._capacity:
+            return
+        self._drop_contained_in(lane)
+        # The copy shares no cells. If there is no room for all this, no lane is left to share with.
+        self.make_room(int(self._shared[lane.id].max()) + max(cells, lane.pending) + _ORDERED_ROOM)
+        if lane.held:
+            state = self._context.save(lane.id, self._context.bytes_of(lane.id))
+            self.used += int(self._shared[lane.id].max())
+            self._shared[lane.id] = self._shared[:, lane.id] = 0
+            self._context.cut(lane.id, 0)
+            if not self._context.restore(lane.id, state):
+                raise RuntimeError("the KV cache has no room for a sequence that it held")
+        lane.ordered_at = self._evictions
+
     def checkpoint(self, lane: Lane) -> None:
         """Before a draft. A recurrent state has no other way back from a wrong one."""
         if not self.can_cut:
@@ -180,14 +210,19 @@ class PrefixCache:
 
     def _keep(self, lane: Lane) -> None:
         """Of two lanes of which one can stand in for the other, only that one stays."""
+        self._drop_contained_in(lane)
+        shared = self._shared[lane.id].tolist()
+        for other in self._idle:
+            if shared[other.id] == lane.held and self._can_end_at(other, lane.held):
+                return self._drop(lane)
+        return self._idle.append(lane) if lane.held else self._drop(lane)
+
+    def _drop_contained_in(self, lane: Lane) -> None:
         shared = self._shared[lane.id].tolist()
         for other in self._idle.copy():
             if shared[other.id] == other.held and self._can_end_at(lane, other.held):
                 self._idle.remove(other)
                 self._drop(other)
-            elif shared[other.id] == lane.held and self._can_end_at(other, lane.held):
-                return self._drop(lane)
-        return self._idle.append(lane) if lane.held else self._drop(lane)
 
     def make_room(self, cells: int) -> bool:
         """Give up the stalest idle tokens until this many more fit, or say that they cannot."""
@@ -200,6 +235,7 @@ class PrefixCache:
                 self._context.cut(lane.id, position_after(lane.tokens, length))
                 self.used -= lane.held - length
                 lane.held = length
+                self._evictions += 1
             else:
                 self._drop(self._idle.pop(0))
         return True
@@ -236,7 +272,9 @@ class PrefixCache:
         self._shared[lane.id] = self._shared[:, lane.id] = shared
 
     def _drop(self, lane: Lane) -> None:
-        self.used -= lane.held - int(self._shared[lane.id].max())
+        freed = lane.held - int(self._shared[lane.id].max())
+        self.used -= freed
+        self._evictions += freed > 0
         self._free(lane.id)
 
     def _free(self, lane_id: int) -> None:

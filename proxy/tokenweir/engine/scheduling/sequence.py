@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tokenweir.engine.grammar.matcher import Guide, GuideError
 from tokenweir.engine.images.vision import Span
-from tokenweir.engine.llama.context import Context
+from tokenweir.engine.llama.context import MOST_TOKENS_THAT_REPEAT, Context
 from tokenweir.engine.scheduling.job import Job, Progress
 from tokenweir.engine.scheduling.logprobs import Score, log_softmax, score
 from tokenweir.engine.scheduling.prefix_cache import Lane, Match
@@ -34,6 +34,10 @@ class Sequence:
         self.job = job
         self.client = job.client
         self.is_seeded = job.sampling.seed != -1
+        # Other seeded prompts repeat because they are cached. This one is computed each time.
+        is_recomputed = self.is_seeded and job.shares_nothing and not context.model.gpus
+        #: The most of its prompt to compute in one step.
+        self.longest_piece = MOST_TOKENS_THAT_REPEAT if is_recomputed else context.layout.context
         self.guide: Guide | None = None
         self.is_begun = self.is_closed = False
         #: A prefix that another sequence is computing, for which this one waits.
@@ -125,6 +129,7 @@ class Sequence:
             and self.sampler.can_use_shortlist
             and guide is None
             and job.alternatives is None
+            and job.max_tokens > 0
         )
         self.is_begun = True
         if guide is None or job.alternatives is not None:

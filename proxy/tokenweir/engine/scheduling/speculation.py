@@ -12,7 +12,7 @@ from tokenweir.engine.drafting.draft import Draft, Source
 from tokenweir.engine.drafting.draft_model import LONGEST, DraftModel, Track
 from tokenweir.engine.drafting.lookup import EarlierReplies, Lookup, Text
 from tokenweir.engine.drafting.step_costs import Estimate, StepCosts, usual_costs
-from tokenweir.engine.llama.context import Context
+from tokenweir.engine.llama.context import MOST_TOKENS_THAT_REPEAT, Context
 from tokenweir.engine.scheduling.planner import Piece
 from tokenweir.engine.scheduling.sequence import Sequence
 
@@ -82,8 +82,7 @@ class Speculation:
         stream = self._streams.pop(sequence)
         if self._model:
             self._model.release(stream.track)
-        # A bare object is the salt of a request that shares nothing.
-        may_share = self._drafts and type(sequence.job.salt) is not object
+        may_share = self._drafts and not sequence.job.shares_nothing
         if is_done and may_share and sequence.is_replying:
             self._earlier.add(_owner(sequence), sequence.tokens, len(sequence.job.prompt))
 
@@ -97,7 +96,8 @@ class Speculation:
             return Step(pieces, {})
         is_seeded = any(each.is_seeded for each, _ in pieces)
         drafting = [each for each, _ in pieces if self._may_draft(each)]
-        drafts = self._look_up(drafting, self._most - size)
+        most = min(self._most, MOST_TOKENS_THAT_REPEAT) if is_seeded else self._most
+        drafts = self._look_up(drafting, max(0, most - size))
         if size == 1 and not drafts and not self._model:
             return Step(pieces, {})
         costs = (

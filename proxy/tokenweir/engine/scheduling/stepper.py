@@ -50,6 +50,7 @@ class Stepper:
         step = self._speculation.plan(self._planner.plan(self._rests.awake(ready)))
         size = sum([count for _, count in step.pieces])
         drafted = sum([len(draft.tokens) for draft in step.drafts.values()])
+        self._keep_repeatable(step.pieces[0][0], size + drafted)
         if drafted and not cache.make_room(size + drafted):
             step, drafted = Step(step.pieces, {}), 0
         if not cache.make_room(size):
@@ -86,7 +87,8 @@ class Stepper:
         assert span and sequence.embeddings is not None
         done, count = lane.held - span.start, span.end - lane.held
         if projector.is_causal:
-            count = min(count, self._planner.most_of_an_image(running))
+            count = min(count, self._planner.most_of_an_image(running), sequence.longest_piece)
+        self._keep_repeatable(sequence, count)
         if not cache.make_room(count):
             return None
         positions = projector.positions(span.tile, span.origin, range(done, done + count))
@@ -109,6 +111,11 @@ class Stepper:
             if not cache.can_cut and any(span.start < at <= span.end for at in lane.pauses):
                 cache.keep_copy(lane)
         return []
+
+    def _keep_repeatable(self, sequence: Sequence, cells: int) -> None:
+        """Not on a GPU, whose rounding depends on the cells' places even if they are in order."""
+        if sequence.is_seeded and not self._context.model.gpus:
+            self._cache.put_in_order(sequence.lane, cells)
 
     def _add(self, sequence: Sequence, count: int, draft: Draft | None) -> int:
         """Returns the sequence's first row of logits."""

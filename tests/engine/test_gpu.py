@@ -11,14 +11,19 @@ import numpy as np
 import pytest
 
 from harness import client_for
-from near_ties import GREEDY, tokens_in_agreement
+from head_model import CYCLE, write_head_model
+from near_ties import GREEDY, steps_of, tokens_in_agreement
 from odd_models import ARCHITECTURES, write_odd_model
+from random_model import write_random_adapter
 from servers import TOKENWEIR, started
 from tokenweir.util.errors import StartupError
+from vision_models import KINDS, asking, noise, write_vision_model
 
 PROMPTS = [
     [*range(300, 340), *random.Random(n).choices(range(259, 512), k=n + 1)] for n in range(40)
 ]
+ON_CPU = {"gpu_layers": 0, "slots": 1, "threads": 1, "draft": "off"}
+CHAT_GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 20}
 
 
 @functools.cache
@@ -40,13 +45,36 @@ async def complete(client, model, **fields):
     return result.json["choices"]
 
 
-@pytest.mark.parametrize("asking", [{"gpu_layers": 5}, {"gpu_split": [1, 1]}])
-async def test_asking_for_a_gpu_that_is_not_there_stops_start_up(engine, monkeypatch, asking):
+def beside_cpu(proxy, model, **options):
+    backends = {"gpu": {"model": model, **options}, "cpu": {"model": model, **ON_CPU}}
+    return proxy([], backends=backends)
+
+
+def words_in_agreement(choice, reference, rounding):
+    """As `tokens_in_agreement`, for a choice without logprobs."""
+    text = choice["text"] if "text" in choice else choice["message"]["content"]
+    steps = steps_of(reference)
+    for at, (token, top) in enumerate(steps):
+        if not re.match(rf"\s*{re.escape(token.strip())}(?!\S)", text):
+            assert top[token] - top[f" {text.split()[0]}"] <= rounding
+            return at
+        text = text.lstrip().removeprefix(token.strip())
+    return len(steps)
+
+
+async def draft_tokens(client, source, which):
+    metrics = (await client.get("/metrics")).body.decode()
+    line = rf'^tokenweir_engine_{which}draft_tokens_total{{.*source="{source}".*}} (\S+)'
+    return sum(map(float, re.findall(line, metrics, re.MULTILINE)))
+
+
+@pytest.mark.parametrize("wish", [{"gpu_layers": 5}, {"gpu_split": [1, 1]}])
+async def test_asking_for_a_gpu_that_is_not_there_stops_start_up(engine, monkeypatch, wish):
     if sys.platform == "darwin":
         pytest.skip("Metal cannot be hidden")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(StartupError, match="no GPU that this build of llama-cpp-python can use"):
-        await engine(**asking)
+        await engine(**wish)
 
 
 @pytest.mark.gpu
@@ -84,8 +112,7 @@ async def test_a_batch_on_the_gpu_says_what_single_requests_say_on_the_cpu(
     model = str(write_odd_model(kind, tmp_path / "model.gguf"))
     if "gpu_split" in options:
         options = options | {"gpu_split": [1] * gpu_count()}
-    on_cpu = {"model": model, "gpu_layers": 0, "slots": 1, "threads": 1}
-    client = await proxy([], backends={"gpu": {"model": model, **options}, "cpu": on_cpu})
+    client = await beside_cpu(proxy, model=model, **options)
     expected = await complete(client, "cpu", **GREEDY, cache_prompt=False)
     scored = await complete(client, "gpu", **GREEDY)
     agreed = [tokens_in_agreement(*pair, rounding) for pair in zip(scored, expected, strict=True)]
@@ -93,11 +120,71 @@ async def test_a_batch_on_the_gpu_says_what_single_requests_say_on_the_cpu(
     # Without logprobs, the GPU itself picks out the best tokens.
     plain = await complete(client, "gpu", temperature=0)
     for choice, reference in zip(plain, expected, strict=True):
-        steps = zip(choice["text"].split(), reference["logprobs"]["top_logprobs"], strict=True)
-        for word, top in steps:
-            assert max(top.values()) - top[f" {word}"] <= rounding
-            if top[f" {word}"] < max(top.values()):
-                break
+        words_in_agreement(choice, reference, rounding)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+async def test_drafts_on_the_gpu_change_no_reply(proxy, tmp_path, kind):
+    model = str(write_odd_model(kind, tmp_path / "model.gguf"))
+    small = str(write_odd_model("attention", tmp_path / "small.gguf"))
+    client = await beside_cpu(proxy, model=model, draft=small)
+    agreed = 0
+    for prompt in PROMPTS[:4]:
+        fields = {"prompt": prompt, "max_tokens": 80}
+        (expected,) = await complete(client, "cpu", **fields, **GREEDY)
+        # The next replies draft from the first, and so leave the GPU's shortlist for a while.
+        for n in (1, 1, 3):
+            for choice in await complete(client, "gpu", **fields, n=n, temperature=0):
+                agreed += words_in_agreement(choice, expected, 0.2)
+    assert agreed > 200
+    assert await draft_tokens(client, "earlier_reply", "accepted_") > 100
+
+
+@pytest.mark.gpu
+async def test_a_models_own_head_drafts_on_the_gpu(proxy, tmp_path):
+    client = await beside_cpu(proxy, model=str(write_head_model(tmp_path / "model.gguf")))
+    fields = {"prompt": [CYCLE[:1], CYCLE[5:9]], "max_tokens": 50, "temperature": 0}
+    assert await complete(client, "gpu", **fields) == await complete(client, "cpu", **fields)
+    # Whether so small a head saves time is chance, but it is always right.
+    assert await draft_tokens(client, "head", "accepted_") == await draft_tokens(client, "head", "")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+async def test_images_on_the_gpu_say_what_they_say_on_the_cpu(proxy, tmp_path, kind):
+    client = await beside_cpu(proxy, model=str(write_vision_model(kind, tmp_path)))
+
+    async def answer(model, seed, **fields):
+        messages = [asking("see", noise(seed % 3), f"what is {seed}?")]
+        body = {"model": model, "messages": messages, "max_tokens": 8, "ignore_eos": True}
+        result = await client.post("/v1/chat/completions", body | fields)
+        assert result.status == 200, result.body
+        return result.json["choices"][0]
+
+    expected = [await answer("cpu", seed, **CHAT_GREEDY) for seed in range(6)]
+    *scored, shortlisted = await asyncio.gather(
+        *(answer("gpu", seed, **CHAT_GREEDY) for seed in range(6)), answer("gpu", 0, temperature=0)
+    )
+    assert sum(tokens_in_agreement(*pair, 0.2) for pair in zip(scored, expected, strict=True)) > 24
+    words_in_agreement(shortlisted, expected[0], 0.2)
+
+
+@pytest.mark.gpu
+async def test_an_adapter_on_the_gpu_takes_turns_with_its_base(proxy, tmp_path):
+    model = write_odd_model("attention", tmp_path / "model.gguf")
+    adapter = str(write_random_adapter(model, tmp_path / "adapter.gguf"))
+    on_gpu = {"model": str(model), "adapters": {"gpu-tuned": adapter}}
+    on_cpu = on_gpu | ON_CPU | {"adapters": {"cpu-tuned": adapter}}
+    client = await proxy([], backends={"gpu": on_gpu, "cpu": on_cpu})
+    expected = [await complete(client, name, **GREEDY) for name in ("cpu", "cpu-tuned")]
+    assert [each["text"] for each in expected[0]] != [each["text"] for each in expected[1]]
+    together = await asyncio.gather(
+        *(complete(client, name, temperature=0) for name in ("gpu", "gpu-tuned"))
+    )
+    for choices, references in zip(together, expected, strict=True):
+        agreed = [words_in_agreement(*pair, 0.2) for pair in zip(choices, references, strict=True)]
+        assert agreed.count(8) >= 30
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """The proxy reads usual requests by itself. No client can tell that from aiohttp's reading."""
 
 import asyncio
+import gc
 import json
 import re
 from unittest.mock import Mock
@@ -10,7 +11,8 @@ from aiohttp.http import HttpRequestParser
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from harness import CHAT, REQUEST, eventually
+from harness import CHAT, DONE, FINISH, REQUEST, eventually, text
+from tokenweir.server.plain_connection import PlainConnection
 from tokenweir.server.plain_request import LARGEST_BODY, HeadReader
 
 OPENINGS = ["POST /v1/chat/completions HTTP/1.1", "GET /a.b?c=d&e HTTP/1.1", "GET //a/../ HTTP/1.1"]
@@ -40,8 +42,8 @@ DAMAGE = st.tuples(st.integers(0, 120), st.sampled_from([*"\r\n\t :#%?\0\x7f\x85
 @example(OPENINGS[0], ["Content-Length : 2"], [], bytes)
 def test_a_head_that_is_taken_as_plain_means_the_same_to_aiohttp(opening, fields, damage, earlier):
     head = "\r\n".join([opening, "Host: a", *fields, "", ""])
-    for at, text in damage:
-        head = head[:at] + text + head[at:]
+    for at, mark in damage:
+        head = head[:at] + mark + head[at:]
     data = head.encode("latin-1")
     heads = HeadReader(Mock(peername=None))
     heads.read(earlier(data))
@@ -58,8 +60,8 @@ def test_a_head_that_is_taken_as_plain_means_the_same_to_aiohttp(opening, fields
     assert not (is_upgraded or theirs.should_close or theirs.chunked)
 
 
-def post(word, *lines, padding=0):
-    body = json.dumps(REQUEST | {"user": word}).encode() + b" " * padding
+def post(word, *lines, padding=0, **fields):
+    body = json.dumps(REQUEST | {"user": word, **fields}).encode() + b" " * padding
     head = [f"POST {CHAT} HTTP/1.1", "Host: localhost", f"Content-Length: {len(body)}", *lines]
     return "\r\n".join([*head, f"X-Request-Id: {word}", "", ""]).encode() + body
 
@@ -152,3 +154,36 @@ async def test_a_hang_up_in_the_body_ends_the_request(proxy, recorder, connect):
     writer.close()
     await eventually(lambda: recorder.seen)
     assert recorder.seen[0].outcome == "cancelled"
+
+
+async def test_half_a_body_is_freed_at_the_hang_up_without_the_collector(proxy, connect, stack):
+    def count():
+        return sum(type(each) is PlainConnection for each in gc.get_objects())
+
+    client = await proxy()
+    gc.collect()
+    gc.disable()
+    stack.callback(gc.enable)
+    before = count()
+    _, writer = await connect(client)
+    writer.write(post("a")[:-1])
+    await asyncio.sleep(0.05)
+    assert count() == before + 1
+    writer.close()
+    await eventually(lambda: count() == before)
+
+
+@pytest.mark.parametrize("line", ["Connection: keep-alive", "Connection: close"])
+async def test_a_streams_head_does_not_wait_for_its_first_event(proxy, upstream, connect, line):
+    upstream.streams(go_on := asyncio.Event(), text("hi"), FINISH, DONE)
+    reader, writer = await connect(await proxy())
+    writer.write(post("a", line, stream=True))
+    head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 5)
+    assert b"Transfer-Encoding: chunked" in head
+    go_on.set()
+    assert b"hi" in await reader.readuntil(DONE + b"\r\n0\r\n\r\n")
+    if "close" in line:
+        assert line.encode() in head and await reader.read() == b""
+    else:
+        writer.write(post("b", stream=True))
+        assert b"X-Request-Id: b" in await reader.readuntil(DONE)

@@ -25,7 +25,7 @@ class PlainConnection(Connection):
     is_plain = True
     _serving: asyncio.Task[None] | None = None
     #: The body that is arriving, and how much of it is still to come.
-    _arriving: StreamReader
+    _arriving: StreamReader | None = None
     _missing = 0
     _is_last = False
 
@@ -44,7 +44,8 @@ class PlainConnection(Connection):
     def connection_lost(self, error: BaseException | None) -> None:
         super().connection_lost(error)
         self.idle.close()
-        del self._heads  # It refers back to this.
+        del self._heads  # It refers back to this, as does a body that is still arriving.
+        self._arriving = None
         if self._serving is not None:
             self._serving.cancel()
             self._serving = None
@@ -71,13 +72,13 @@ class PlainConnection(Connection):
             self._serving = self._event_loop.create_task(
                 self._serve(request), context=self._context.copy()
             )
-        if self._missing:
+        if self._arriving is not None:
             self._arriving.feed_data(piece := data[start : start + self._missing])
             self._missing -= len(piece)
             start += len(piece)
             if not self._missing:
                 self._arriving.feed_eof()
-                del self._arriving
+                self._arriving = None
         if start < len(data):
             self._early += data[start:]
             if len(self._early) > LARGEST_BODY:
@@ -94,7 +95,7 @@ class PlainConnection(Connection):
             if type(response) is not DirectResponse:
                 await response.prepare(request)
                 await response.write_eof()
-            if self._missing:
+            if self._arriving is not None:
                 await asyncio.wait_for(self._arriving.wait_eof(), _LINGER)
             is_kept = bool(response.keep_alive) and self.transport is not None
         except (ConnectionError, TimeoutError):

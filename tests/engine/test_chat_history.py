@@ -8,6 +8,7 @@ import pytest
 from chat_kit import NOT_FOR_CHAT, Exchange, calling, every_template, source, tool, vocabulary
 from tokenweir.apis.texts import PROMPT_ROLES, prompt_texts
 from tokenweir.engine.chat import Chat
+from tokenweir.util.errors import Reject
 
 QWEN, HERMES = "Qwen-Qwen3-0.6B", "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"
 TOOLS = [tool("f", a={"type": "string"})]
@@ -39,6 +40,7 @@ ASK, ANSWER, AGAIN = says("user", "QUESTION"), says("assistant", "ANSWER"), says
 THINKING = part("thinking", thinking="pondering", signature="x")
 USE = part("tool_use", id="toolu_01", name="f", input=ARGUMENTS)
 USED = part("tool_result", tool_use_id="toolu_01", content=[part("text", text="RESULT")])
+SDK_CALL = {"toolCallId": "c1", "toolName": "f"}
 DETAILS = [part("reasoning.encrypted", data="x"), part("reasoning.text", text="pondering")]
 #: Each says what `[ASK, calls(call(), reasoning_content="pondering"), result()]` does.
 WITH_THOUGHT = {
@@ -69,6 +71,39 @@ WITH_THOUGHT = {
         says("tool", "RESULT", tool_name="f"),
     ],
     "cohere": [ASK, calls(call(), tool_plan="pondering"), result()],
+    "cohere documents": [
+        ASK,
+        calls(call(), tool_plan="pondering"),
+        result([part("document", document={"data": "RESULT"})]),
+    ],
+    "bedrock": [
+        says("user", [{"text": "QUESTION"}, {"cachePoint": {"type": "default"}}]),
+        says(
+            "assistant",
+            [
+                {"reasoningContent": {"reasoningText": {"text": "pondering", "signature": "x"}}},
+                {"toolUse": {"toolUseId": "c1", "name": "f", "input": ARGUMENTS}},
+            ],
+        ),
+        says("user", [{"toolResult": {"toolUseId": "c1", "content": [{"text": "RESULT"}]}}]),
+    ],
+    **{
+        f"ai sdk with {given}": [
+            ASK,
+            says(
+                "assistant",
+                [
+                    part("reasoning", text="pondering"),
+                    part("tool-call", **SDK_CALL, **{given: ARGUMENTS}),
+                ],
+            ),
+            says("tool", [part("tool-result", **SDK_CALL, **outcome)]),
+        ]
+        for given, outcome in [
+            ("args", {"result": "RESULT"}),
+            ("input", {"output": part("text", value="RESULT")}),
+        ]
+    },
     "encoded twice": [
         ASK,
         calls(call(7, json.dumps(TEXT)), reasoning="pondering"),
@@ -116,6 +151,12 @@ HISTORIES = WITH_THOUGHT | {
         calls(call(), call("c2")),
         result({"r": "RESULT"}),
         result([{"r": "OTHER"}, 1], "c2"),
+    ],
+    "json in parts": [
+        ASK,
+        calls(call(), call("c2")),
+        result([part("document", document={"data": {"r": "RESULT"}})]),
+        says("user", [{"toolResult": {"toolUseId": "c2", "content": [{"json": {"r": "OTHER"}}]}}]),
     ],
     "responses parts": [
         says("user", [part("input_text", text="QUESTION")]),
@@ -222,6 +263,30 @@ def test_results_without_ids_meet_their_calls_by_name():
     messages += [says("tool", "G", name="g"), says("tool", "F", name="f")]
     prompt = Exchange("openai-gpt-oss-120b", messages=messages).turn.prompt
     assert re.findall(r'functions\.(\w) to=assistant.*?"(\w)"', prompt) == [("f", "F"), ("g", "G")]
+
+
+BEDROCK_IMAGE = {"image": {"format": "png", "source": {"bytes": "eA=="}}}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        says("user", "QUESTION", images=["eA=="]),
+        says("user", [BEDROCK_IMAGE]),
+        says("user", [{"toolResult": {"content": [{"json": 1}, BEDROCK_IMAGE]}}]),
+    ],
+)
+def test_another_providers_image_is_not_lost(message):
+    (image,) = Exchange(QWEN, messages=[message]).turn.marks.images
+    assert image.url == "data:image/png;base64,eA=="
+
+
+def test_text_that_plugins_would_not_see_does_not_reach_the_model():
+    beside_text = {"toolResult": {"content": [{"text": "a", "json": "HIDDEN"}]}}
+    assert "HIDDEN" not in Exchange(QWEN, messages=[says("user", [beside_text])]).turn.prompt
+    as_parts = part("document", document={"data": [part("x", member="HIDDEN")]})
+    with pytest.raises(Reject, match="content of the type 'document'"):
+        Exchange(QWEN, messages=[result([as_parts])])
 
 
 def test_a_final_message_marked_as_a_prefix_is_continued():

@@ -34,12 +34,18 @@ _WRAPPERS: dict[str, Kind | None] = {
     # As a conversation that began at Gemini has them.
     **dict.fromkeys(("parts", "functionResponse", "function_response")),
     "functionCall": "arguments",
+    # And one that began at Bedrock or Cohere.
+    **dict.fromkeys(("reasoningContent", "reasoningText"), "reasoning"),
+    **dict.fromkeys(("toolResult", "document")),
+    "toolUse": "arguments",
 }
 _MEMBERS = _TEXTS | _WRAPPERS
 # A translation packs text into these, which the client can read and the model is later given.
 _PACKED = ("encrypted_content", "signature")
 _PARSED_ARGUMENTS = ("arguments", "args", "input", "action", "operation")
-_GEMINI_RESULTS = ("functionResponse", "function_response")
+# Wrappers of a tool's result, and the member that holds it.
+_RESULTS = dict.fromkeys(("functionResponse", "function_response"), "response")
+_RESULTS |= {"toolResult": "content", "document": "data"}
 PROMPT_ROLES = {
     **dict.fromkeys(("system", "instructions"), "system"),
     **dict.fromkeys(("messages", "input", "prompt", "suffix", "content", "text"), "user"),
@@ -227,7 +233,10 @@ def _collect(trail: Trail, kind: Kind, role: str, found: list[Text]) -> None:
         if isinstance(value.get("role"), str):
             role = value["role"]
         result = "content" if role.lower() in ("tool", "function") else None
-        result = "response" if key in _GEMINI_RESULTS else result
+        if key in _RESULTS:
+            result, role = _RESULTS[key], "tool"
+        elif label == "tool-result":  # The AI SDK's, whose versions name it differently.
+            result = "output" if "output" in value else "result"
         for name in value:
             if name == result and is_json_result(value[name]):
                 found.append(Text("text", "tool", (*trail, (value, name))))
@@ -253,9 +262,9 @@ def is_json_result(content: Any) -> bool:
 def _told_by_type(label: str, kind: Kind, role: str) -> tuple[Kind, str]:
     if label.startswith(("reasoning", "summary_text", "thinking")):
         return "reasoning", "assistant"
-    if label.endswith(("_call", "tool_use", "_approval_request")):
+    if label.endswith(("_call", "tool_use", "tool-call", "_approval_request")):
         return "arguments", "assistant"
-    if label.endswith(("_call_output", "tool_result")):
+    if label.endswith(("_call_output", "tool_result", "tool-result")):
         return "text", "tool"
     return kind, role
 

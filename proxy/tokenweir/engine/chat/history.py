@@ -22,7 +22,7 @@ _THOUGHT_FIELDS = (
     *("reasoning_details", "thinking_blocks", "tool_plan"),
 )
 # What only the first provider can read or use: sealed thoughts, citations, and its own tools' work.
-_OPAQUE_PARTS = ("redacted_thinking", "reference", "server_tool_use", "mcp_tool_use")
+_OPAQUE_PARTS = ("redacted_thinking", "reference", "server_tool_use", "mcp_tool_use", "cache_point")
 
 
 def in_openai_shape(given: Any, param: str) -> Iterator[Message]:
@@ -40,7 +40,7 @@ def in_openai_shape(given: Any, param: str) -> Iterator[Message]:
         message.setdefault("name", message.pop("tool_name"))
     listed = [call.get("id") for call in calls if isinstance(call, dict)]
     parts, inline_thoughts, has_results = [], [], False
-    for part in _parts(message):
+    for part in map(_in_anthropic_shape, _parts(message)):
         kind = str(part.get("type")) if isinstance(part, dict) else ""
         if kind in _THOUGHT_PARTS:
             inline_thoughts.append(_thought(part))
@@ -70,6 +70,10 @@ def _parts(message: Message) -> list[Any]:
         return _result_parts(content)
     if not content and isinstance(message.get("parts"), list):
         return list(map(_from_gemini, message.pop("parts")))
+    if message["role"] == "user" and isinstance(message.get("images"), list):
+        # Ollama's, in base64. The decoder goes by the file, and not by its media type.
+        images = [_picture("image/png", each) for each in message.pop("images")]
+        return images + _parts(message) if content else images
     if message["role"] == "assistant":
         audio = message.get("audio")
         if content in ("", []):
@@ -82,8 +86,49 @@ def _parts(message: Message) -> list[Any]:
 
 def _result_parts(content: Any) -> list[Any]:
     if is_json_result(content):
-        return [json.dumps(content, ensure_ascii=False)]
+        return [_as_text(content)]
     return content if isinstance(content, list) else [content]
+
+
+def _in_anthropic_shape(part: Any) -> Any:
+    """A part of Bedrock's Converse API, of Cohere's or of the AI SDK's."""
+    match part:
+        case {"toolUse": dict(call)}:
+            return {**call, "type": "tool_use", "id": call.get("toolUseId")}
+        case {"toolResult": {"content": list(parts)} as result}:
+            content = [
+                _part(_as_text(each["json"]) if _is_json_part(each) else each) for each in parts
+            ]
+            return {
+                "type": "tool_result",
+                "tool_use_id": result.get("toolUseId"),
+                "content": content,
+            }
+        case {"reasoningContent": dict(thought)}:
+            return {"type": "thinking", "thinking": thought.get("reasoningText")}
+        case {"cachePoint": dict()}:
+            return {"type": "cache_point"}
+        case {"type": "document", "document": {"data": data}} if isinstance(data, str | dict):
+            return _as_text(data)
+        case {"type": "tool-call"}:
+            given = {name: part[name] for name in ("input", "args") if name in part}
+            names = {"id": part.get("toolCallId"), "name": part.get("toolName")}
+            return {"type": "tool_use", **names, **given}
+        case {"type": "tool-result"}:
+            content = part.get("output", part.get("result"))
+            if "output" in part and isinstance(content, dict):
+                content = content.get("value", content)
+            names = {"tool_use_id": part.get("toolCallId"), "name": part.get("toolName")}
+            return {"type": "tool_result", "content": content, **names}
+    return part
+
+
+def _is_json_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.keys() == {"json"}
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _from_gemini(part: Any) -> Any:
@@ -108,6 +153,8 @@ def _part(part: Any) -> Any:
             return text
         case {"type": "image", "source": {"type": "base64"} as source}:
             return _picture(source.get("media_type"), source.get("data"))
+        case {"image": {"format": kind, "source": {"bytes": data}}}:
+            return _picture(f"image/{kind}", data)
     return part
 
 

@@ -8,7 +8,7 @@ from odd_models import words, write_odd_model
 from scheduler_bench import Bench
 from tokenweir.config.engine import EngineOptions
 from tokenweir.engine.llama.model import Model
-from tokenweir.engine.scheduling import host_cache
+from tokenweir.engine.scheduling import host_cache, prefix_cache
 from tokenweir.engine.scheduling.sampling import Sampling
 
 
@@ -32,3 +32,14 @@ def test_a_long_seeded_request_repeats_between_others(tmp_path, monkeypatch, kin
         bench.finish()
         logprobs.append([score.logprob for score in bench.scores])
     assert [each == logprobs[0] for each in logprobs] == [True] * 5
+
+
+def test_no_copy_is_made_where_memory_is_short(model, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "free_memory", lambda: 1000)
+    bench = Bench(model)
+    monkeypatch.setattr(bench.context, "save", lambda *_: pytest.fail("it was copied"))
+    jobs = []
+    for _ in range(2):
+        jobs.append(bench.submit(words(50, 0), 5, Sampling(seed=1), ignore_eos=True))
+        bench.finish()
+    assert (jobs[1].cached_tokens, len(bench.replies[jobs[1]])) == (49, 5)

@@ -186,7 +186,8 @@ def test_a_stream_goes_on_while_a_tile_is_encoded_and_a_hang_up_ends_that(
     monkeypatch.setattr(seeing.vision.projector, "encode", hanging_up)
     while not encoded:
         bench.scheduler.turn()
-    assert (encoded, gained) == ([None], [1, 1, 1])
+    # The stream gets as long as the projector took, which on a busy machine is several steps.
+    assert (encoded, [count > 0 for count in gained]) == ([None], [True] * 3)
 
 
 def test_clients_take_turns_at_the_projector(seeing):

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenweir.engine.images.tokens import position_after, whole_tiles
 from tokenweir.engine.llama.context import Context
+from tokenweir.engine.llama.hardware import free_memory
 from tokenweir.engine.scheduling.host_cache import HostCache, common_length
 
 # Trimming in pieces spares a call into llama.cpp for every token.
@@ -172,8 +173,9 @@ class PrefixCache:
         self._drop_contained_in(lane)
         # The copy shares no cells. If there is no room for all this, no lane is left to share with.
         self.make_room(int(self._shared[lane.id].max()) + max(cells, lane.pending) + _ORDERED_ROOM)
-        if lane.held:
-            state = self._context.save(lane.id, self._context.bytes_of(lane.id))
+        # An exact repeat is not worth running out of memory for.
+        if lane.held and (size := self._context.bytes_of(lane.id)) < free_memory() / 2:
+            state = self._context.save(lane.id, size)
             self.used += int(self._shared[lane.id].max())
             self._shared[lane.id] = self._shared[:, lane.id] = 0
             self._context.cut(lane.id, 0)

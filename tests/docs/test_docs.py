@@ -59,7 +59,8 @@ def members(*kinds):
 def test_the_plugin_api_is_documented():
     kinds = (tokenweir.Exchange, tokenweir.Stats, tokenweir.Backend, tokenweir.Text)
     names = [*tokenweir.__all__, *members(*kinds), *options_of(tokenweir.Rewrite)]
-    assert not undocumented(names, PAGES["plugins.md"])
+    pages = ("plugins.md", "plugin-api.md", "rewriting.md")
+    assert not undocumented(names, "".join(PAGES[page] for page in pages))
 
 
 def test_the_test_kit_is_documented():
@@ -84,7 +85,8 @@ def test_each_hook_has_its_signature_and_an_example_that_runs(hook):
 @pytest.mark.parametrize("name", BUILT_INS)
 def test_each_built_in_is_documented(name):
     plugin = plugins.installed()[name].load()
-    text = PAGES.get("deployment.md", "") if name == "otel" else section(name, "built-ins.md")
+    link = re.search(rf"\| \[`{name}`\]\((.+?)\)", PAGES["built-ins.md"])[1]
+    text = section(name, "built-ins.md") if link == f"#{name}" else PAGES[link]
     series = re.findall(r'(?:counter|gauge|histogram)\(\s*"(\w+)"', inspect.getsource(plugin))
     assert not undocumented([*options_of(plugin), *series], text)
 
@@ -103,6 +105,27 @@ def test_each_example_is_listed():
     assert sorted(listed) == sorted(path.name for path in EXAMPLES.glob("*.py"))
 
 
+def anchors(page):
+    prose = re.sub(r"(?s)```.*?```", "", page)
+    headings = re.findall(r"(?m)^#+ (.+)", prose)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name
+)
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target.read_text()), f"{file}#{anchor}"
+
+
+def test_the_readme_links_to_each_page():
+    unlisted = [name for name in PAGES if f"(docs/{name})" not in PAGES["README.md"]]
+    assert unlisted == ["README.md"]
+
+
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_each_config_sample_loads(sample, tmp_path, monkeypatch):
     for name in re.findall(r"\$\{(\w+)\}", sample):
@@ -119,7 +142,7 @@ def test_the_sample_tests_pass():
 
 
 def test_the_sample_rewrite_works():
-    exec(blocks("python", section("Rewriting text", "plugins.md"))[0], defined := {})
+    exec(blocks("python", PAGES["rewriting.md"])[0], defined := {})
     assert testing.assert_same_at_every_split(defined["Metric"], "Go 10 miles.").text == "Go 16 km."
 
 

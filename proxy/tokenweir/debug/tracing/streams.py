@@ -1,16 +1,16 @@
 """Taps before, between and after the `on_stream` hooks, and what each hook did between two."""
 
 import collections
-import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenweir.apis.content import is_blank
-from tokenweir.apis.deltas import SEQUENCE_NUMBER, Piece
+from tokenweir.apis.deltas import SEQUENCE_NUMBER
 from tokenweir.apis.shapes import Assembler, read_event
 from tokenweir.debug.tracing.recording import Note, Said, Sample, StreamEdits
 from tokenweir.debug.tracing.render import event_content, texts_of
+from tokenweir.debug.tracing.templates import Pieces, Template, TextReader
 from tokenweir.debug.tracing.tracer import Tracer
 from tokenweir.net.event import Event
 from tokenweir.util import jsonio
@@ -31,30 +31,41 @@ class Assembly:
     def __init__(self) -> None:
         self._assembler = Assembler()
         self._count = self._bytes = 0
+        #: The texts of the latest events, which all fit this template, and are added as one.
+        self._run: list[str] = []
+        self._template: Template | None = None
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, template: Template | None = None, text: str = "") -> None:
         self._count += 1
         self._bytes += len(event._bytes or b"")
-        if self._bytes <= _MOST_ASSEMBLED:
+        if self._bytes > _MOST_ASSEMBLED:
+            return
+        if template is not self._template:
+            self._end_run()
+            self._template = template
+        if template is None:
             self._assembler.add(event)
+        else:
+            self._run.append(text)
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, []
+        if run and self._template:
+            self._assembler.add(self._template.filled("".join(run)))
 
     def whole(self) -> tuple[bytes, str]:
         """The reply so far, and a note on where it comes from."""
         counted = f"{self._count:,} events" if self._bytes <= _MOST_ASSEMBLED else "its first 8 MiB"
         try:
+            self._end_run()
             reply = self._assembler.json
         except Exception:
             return b"", "a stream whose events make no reply"
         return jsonio.dumps(reply) if reply else b"", f"a stream, put together here from {counted}"
 
 
-class _Seen(NamedTuple):
-    #: Kept so that no other event gets its id.
-    event: Event
-    number: int
-    frame: bytes
-    #: The part and the text of each piece.
-    said: list[tuple[str, str]]
+#: An event, which is kept so that no other gets its id, and its number, frame, pieces and template.
+_Seen = tuple[Event, int, bytes, Pieces, Template | None]
 
 
 class Tap:
@@ -67,6 +78,7 @@ class Tap:
         self.assembly = Assembly()
         self._tracer = tracer
         self._before = before
+        self._reader = TextReader()
         #: What has passed here and not yet the next tap. None while there is no next tap.
         self._held: dict[int, _Seen] | None = None
         self._characters = self._count = 0
@@ -98,9 +110,10 @@ class Tap:
                 raise
             finally:
                 self._waited += (arrived := time.perf_counter()) - asked
-            # What cannot be sent is for the relay to report, as it does without a tap.
-            with contextlib.suppress(Exception):
+            try:  # noqa: SIM105 (`suppress` would add a tenth to a token's cost)
                 self._see(event)
+            except Exception:
+                pass  # What cannot be sent is for the relay to report, as it does without a tap.
             self._worked += time.perf_counter() - arrived
             yield event
 
@@ -108,37 +121,38 @@ class Tap:
         frame, held = event._encode(), self._before and self._before._held
         entered = held.pop(id(event), None) if held else None
         self._count += 1
-        if entered is not None and entered.frame == frame:
-            said = entered.said
+        if entered is not None and entered[2] == frame:
+            _, _, _, said, template = entered
         else:
-            json = event._peek()
-            pieces = read_event(json).pieces if isinstance(json, dict) else []
-            said = [(_part(piece), piece.text.value) for piece in pieces]
-            if self._before is not None:
+            said, template = self._reader.read(event, frame)
+            if template and entered and entered[4] == template and entered[3] != said:
+                self._has_moved_text = True
+            elif self._before is not None:
                 self._note("edited" if entered else "added", entered, frame)
-            if event.is_error and not self.note.error:
-                error = event._current_bytes() if json else None
+            if template is None and event.is_error and not self.note.error:
+                error = event._current_bytes() if event._peek() else None
                 self.note.verdict, self.note.error = "failed", self._tracer.keep(error or frame)
         if self._held is not None:
-            self._held[id(event)] = _Seen(event, self._count, frame, said)
+            self._held[id(event)] = event, self._count, frame, said, template
         if held and len(held) > _MOST_HELD:
             self._note("dropped", held.pop(next(iter(held))), None)
         for piece in said:
             self._add(piece)
         if self._held is None or self._before is None:
-            self.assembly.add(event)
+            self.assembly.add(event, template, said[0][1] if template else "")
 
     def _add(self, piece: tuple[str, str]) -> None:
-        self._characters += len(piece[1])
-        if len(self.said.pieces) < MOST_TOKENS and self._characters <= _MOST_CHARACTERS:
-            self.said.pieces.append(piece)
-            self.said.times.append(self._tracer.exchange.stats.duration)
-            self._tracer.recording.size += _A_PIECE + len(piece[1])
-        elif not self.said.is_full:
+        pieces, times, is_full = self.said
+        self._characters += (length := len(piece[1]))
+        if len(pieces) < MOST_TOKENS and self._characters <= _MOST_CHARACTERS:
+            pieces.append(piece)
+            times.append(self._tracer.exchange.stats.duration)
+            self._tracer.recording.size += _A_PIECE + length
+        elif not is_full:
             self.said = self.said._replace(is_full=True)
 
     def _note(self, kind: str, entered: _Seen | None, frame: bytes | None) -> None:
-        before = entered.frame if entered else None
+        number, before = entered[1:3] if entered else (self._count, None)
         if kind != "held back" and _differ_in_text_alone(before, frame):
             self._has_moved_text = True
             return
@@ -147,7 +161,7 @@ class Tap:
             self.note.has_more_changes = True
         else:
             sides = (each and self._tracer.keep(each) for each in (before, frame))
-            self._samples.append(Sample(entered.number if entered else self._count, *sides))
+            self._samples.append(Sample(number, *sides))
 
     def report(self, is_over: bool) -> None:
         """Bring the note up to date. What is still held at the end was dropped."""
@@ -175,11 +189,6 @@ class Tap:
             return "text moved between chunks, or edited"
         is_same = texts_of(entered) == texts_of(self.said)
         return "the same text in other chunks" if is_same else "text edited"
-
-
-def _part(piece: Piece) -> str:
-    number = piece.owner[0][1] if piece.owner else 0
-    return f"{piece.text.kind}_{number}" if number and type(number) is int else piece.text.kind
 
 
 def _differ_in_text_alone(before: bytes | None, after: bytes | None) -> bool:

@@ -5,13 +5,28 @@ import io
 import json
 import os
 import signal
+import threading
+from urllib.parse import quote
 
 import pytest
 
 from agent_traffic import agent_request, chat_stream
-from harness import CHAT, CUT, DONE, FINISH, REQUEST, ROLE, chunk, completion, frame, text
+from harness import (
+    CHAT,
+    CUT,
+    DONE,
+    FINISH,
+    REQUEST,
+    ROLE,
+    chunk,
+    completion,
+    eventually,
+    frame,
+    text,
+)
 from inspected import Page
 from servers import free_port
+from tokenweir.debug.inspector import entry, search
 from tokenweir.debug.tracing.masking import Masker
 
 KEYS = {"team-a": "SECRET-of-a", "team-b": {"key": "SECRET-of-b", "models": ["small"]}}
@@ -90,6 +105,83 @@ async def test_no_credential_goes_to_another_key_or_another_place(inspected, ups
     assert "X-Echo has ••••" in await page.replay(id, headers=moved)
     assert "the path has ••••" in await page.replay(id, path="/v1/echo?token=••••")
     assert "not known" in await page.replay(id, replays="gone", path=CHAT)
+
+
+async def test_a_draft_outlasts_its_request_unless_it_needs_that_one_s_secrets(inspected, upstream):
+    client, page = await inspected([], keys=KEYS)
+    await client.post(CHAT, REQUEST, headers=AS_B)
+    again = await page.replay(replays="of an earlier run")
+    assert (again["status"], again["key"]) == (403, "team-b")
+    await client.post(CHAT, REQUEST | {"model": "small", "api_key": "SECRET-field"}, headers=AS_B)
+    assert "the body has ••••" in await page.replay(replays="of an earlier run")
+    assert len(upstream.requests) == 1
+
+
+async def test_a_plugin_s_credentials_are_not_sent_again(inspected, upstream, plugin):
+    asking = plugin("""
+        @hookimpl
+        async def on_request(exchange):
+            await exchange.ask(exchange.body, headers={"X-Token": "SECRET-plugin"})
+    """)
+    client, page = await inspected([str(asking)])
+    await client.chat()
+    (further,) = (row["id"] for row in await page.rows() if row["parent"])
+    async with page.send(replays=further, headers="X-Token: ••••") as response:
+        assert "A plugin made this request" in await response.text()
+    assert len(upstream.requests) == 2
+
+
+async def test_a_key_is_masked_in_json_within_json_and_in_a_url(inspected):
+    key = 'SECRET/a+b="c"'
+    client, page = await inspected([], backend={"api_key": key})
+    arguments = [json.dumps({"run": key}), json.dumps({"run": [key]}).replace("/", "\\/")]
+    calls = [{"function": {"name": "f", "arguments": each}} for each in arguments]
+    said = {"role": "assistant", "content": f"/?q={quote(key, safe='')}", "tool_calls": calls}
+    await client.chat(messages=[said])
+    views = [await page.trace(view=view) for view in ("", "conversation", "curl", "draft")]
+    assert "SECRET" not in json.dumps([views, await page.rows()])
+    assert await page.matches("secret") == []
+
+
+async def test_a_row_says_why_a_stream_failed(inspected, upstream):
+    for end, words in ((CUT, "broke off"), (frame({"error": {"message": "dying"}}), "dying")):
+        client, page = await inspected()
+        upstream.streams(text("So far"), 0.02, end)
+        await client.stream()
+        assert words in (await page.rows())[0]["error"]
+
+
+async def test_a_row_shows_a_call_as_people_would_read_it(inspected):
+    client, page = await inspected([])
+    given = {"all": False, "line": 3, "path": "a.txt", "edits": [{"new": "café\nau lait"}]}
+    call = {"function": {"name": "Edit", "arguments": json.dumps(given)}}
+    await client.chat(messages=[{"role": "assistant", "tool_calls": [call]}])
+    assert (await page.rows())[0]["preview"] == "↳ Edit a.txt"
+    assert (await page.matches("café"), await page.matches("lait")) == (["café"], ["au lait"])
+
+
+@pytest.mark.parametrize(
+    ("module", "slow"), [(search, "all_text"), (search, "find"), (entry, "render")]
+)
+async def test_clients_are_served_while_the_page_s_work_is_done(
+    inspected, monkeypatch, module, slow
+):
+    client, page = await inspected()
+    await client.chat()
+    began, served, real, waits = threading.Event(), threading.Event(), getattr(module, slow), []
+
+    def held_up(*arguments):
+        began.set()
+        waits.append(served.wait(5))
+        return real(*arguments)
+
+    monkeypatch.setattr(module, slow, held_up)
+    looking = asyncio.gather(page.matches("hi"), page.trace())
+    await eventually(began.is_set)
+    await client.chat()
+    served.set()
+    await looking
+    assert all(waits)
 
 
 async def test_curl_says_how_it_differs(inspected):

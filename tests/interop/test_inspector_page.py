@@ -11,6 +11,7 @@ from browser import opened
 from harness import CHAT, DONE, FINISH, REQUEST, completion, eventually, text
 from inspected import Page
 from servers import free_port
+from tokenweir.debug.inspector.entry import Entry
 from translated_traffic import MESSAGES, RESPONSES
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(1)</script>"
@@ -277,6 +278,15 @@ async def test_keys_and_following(browser, inspected, upstream, stack):
     await client.chat(model="fourth")
     await browser.shows("#count", "4 requests")
     await browser.shows(f"{row(2)}{SELECTED}", "third")
+
+
+async def test_a_request_that_cannot_be_shown_is_no_dead_proxy(browser, inspected, monkeypatch):
+    monkeypatch.setattr(Entry, "detail", lambda self: 1 / 0)
+    client, page = await inspected()
+    await client.chat()
+    await browser.open(page.link)
+    await browser.shows("#detail", "cannot be shown")
+    assert await browser.texts("#state, #banners p") == ["Live"]
 
 
 async def test_a_proxy_that_reloads_freezes_and_restarts(browser, serve, stack, upstream):

@@ -1,5 +1,6 @@
 """One exchange in the inspector's history, and each way in which the page shows it."""
 
+import re
 from typing import Any
 
 from tokenweir.apis.endpoints import classify
@@ -17,12 +18,14 @@ from tokenweir.debug.inspector.turns import (
 from tokenweir.debug.tracing.display import Display, Limits, masked, parsed
 from tokenweir.debug.tracing.masking import Masker
 from tokenweir.debug.tracing.recording import Note, Recording, Said
-from tokenweir.debug.tracing.render import error_message, render, shown_summary, texts_of
+from tokenweir.debug.tracing.render import error_message, note_of, render, shown_summary, texts_of
 from tokenweir.util.errors import reports_error
 
 Json = dict[str, Any]
 LIMITS = Limits(string=20_000, items=400, body=256 * 1024, changes=100, trace=2 * 2**20)
 _PREVIEW = 160
+_SCALAR = re.compile(r"true|false|null|-?[\d.]+")
+_UNREADABLE: Json = {"api": "", "preview": "", "is_failure": False, "backends": []}
 
 
 class Entry:
@@ -31,9 +34,11 @@ class Entry:
         #: The process that serves it.
         self.source = source
         self.id = recording.summary.id
-        #: Whether `read` has seen the recording as it is now, and whether it saw the last of it.
-        self.is_read = self.is_settled = False
-        #: Under which the conversation's next request looks for this one.
+        #: Whether the recording as it is now has been given to `read`.
+        self.is_read = False
+        #: Whether `read` has been through it since it ended.
+        self.is_settled = False
+        #: The names by which the conversation's next request finds this one.
         self.names: list[str] = []
         self.previous: str | None = None
         self.finding: conversations.Finding | None = None
@@ -47,11 +52,20 @@ class Entry:
     def size(self) -> int:
         return self.recording.size + len(self._text)
 
-    def read(self, earlier: list["Entry"]) -> None:
+    @property
+    def is_running(self) -> bool:
+        return not self.recording.is_final
+
+    def read(self, recording: Recording, earlier: list["Entry"]) -> None:
         """Work out what the list and the search need. `earlier` has the newest first."""
-        recording, summary = self.recording, self.recording.summary
-        self.is_read, self.is_settled = True, recording.is_final
-        self.extras = {"api": "", "preview": "", "is_failure": False, "backends": []}
+        is_final = recording.is_final
+        try:
+            self._read(recording, earlier)
+        finally:
+            self.extras, self.is_settled = self.extras or _UNREADABLE, is_final
+
+    def _read(self, recording: Recording, earlier: list["Entry"]) -> None:
+        summary = recording.summary
         self._masker = masker = recording.learnt_masker()
         api = classify(summary.method, recording.path.partition("?")[0]).api
         body = recording.json
@@ -174,9 +188,14 @@ def _reply(body: bytes, said: Said | None, masker: Masker) -> Json:
 
 
 def _error(recording: Recording, masker: Masker) -> str | None:
-    if not reports_error(parsed(recording.reply)):
-        return None
-    return error_message(recording.reply, Display(masker, LIMITS))[:_PREVIEW]
+    """What the client was told, or else what went wrong last, as when a stream breaks off."""
+    display = Display(masker, LIMITS)
+    if reports_error(parsed(recording.reply)):
+        return error_message(recording.reply, display)[:_PREVIEW]
+    for note in reversed(recording.notes):
+        if note.verdict == "failed" and note.what != "gets" and (said := note_of(note, display)):
+            return said[:_PREVIEW]
+    return None
 
 
 def _preview(turns: list[Turn]) -> str:
@@ -188,7 +207,9 @@ def _preview(turns: list[Turn]) -> str:
         for block in (telling or turn.blocks)[-1:]:
             said = block.text if block.kind == "text" else f"[{block.kind}]"
             if block.kind == "call":
-                first = next((value for _, value in block.arguments), block.text)
+                # A flag or a number says less than a path or a command does.
+                texts = (value for _, value in block.arguments if not _SCALAR.fullmatch(value))
+                first = next(texts, block.text)
                 said = f"\N{DOWNWARDS ARROW WITH TIP RIGHTWARDS} {block.name} {first}"
             return " ".join(said[: 4 * _PREVIEW].split())[:_PREVIEW]
     return ""

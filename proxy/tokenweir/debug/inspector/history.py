@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tokenweir.debug.inspector import recorder
+from tokenweir.debug.inspector.background import in_background
 from tokenweir.debug.inspector.entry import Entry
 from tokenweir.debug.inspector.notices import MOST_NOTICES, Notice
 from tokenweir.debug.inspector.recorder import Outgoing, Report, Setup
@@ -77,7 +78,7 @@ class History:
         self.last_reload = next((n for n in reversed(notices) if n.reload), self.last_reload)
 
     def clear(self) -> None:
-        self.entries = {id: e for id, e in self.entries.items() if not e.recording.is_final}
+        self.entries = {id: e for id, e in self.entries.items() if e.is_running}
         self.skipped = 0
         self.notices.clear()
 
@@ -87,7 +88,7 @@ class History:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _running(self, source: Source) -> list[Entry]:
-        return [e for e in self.entries.values() if e.source is source and not e.is_settled]
+        return [e for e in self.entries.values() if e.source is source and e.is_running]
 
     def _known(self, source: Source) -> set[str]:
         """Those that have come as far as a backend, and so whose request will hardly change."""
@@ -113,7 +114,7 @@ class History:
         self.note(report.notices)
         if report.has_gap:
             # Older ones would make the list look complete, and pass for a conversation's last turn.
-            kept = (e for e in self.entries.values() if e.source is not source or not e.is_settled)
+            kept = (e for e in self.entries.values() if e.source is not source or e.is_running)
             self.entries = {entry.id: entry for entry in kept}
         reported = set()
         for each in (*report.ended, *report.running):
@@ -125,24 +126,22 @@ class History:
             elif id in self.entries:
                 self.entries[id].recording.summary = each
         for entry in () if report.has_more else self._running(source):
-            if entry.id in reported:
-                continue
-            if entry.recording.is_final:
-                entry.is_read = False
-            else:  # It ended, and made way for others, while no one looked.
-                del self.entries[entry.id]
+            if entry.id not in reported:
+                del self.entries[
+                    entry.id
+                ]  # It ended, and made way for others, while no one looked.
         self._trim()
 
     def _lose(self, source: Source) -> None:
         self._collecting.pop(source).cancel()
         self.setups.pop(source, None)
         for entry in self._running(source):
-            if not (recording := entry.recording).is_final:
-                recording.summary.outcome = recording.summary.outcome or "lost"
-                recording.is_final, entry.is_read = True, False
+            recording = entry.recording
+            recording.summary.outcome = recording.summary.outcome or "lost"
+            recording.is_final, entry.is_read = True, False
 
     def _trim(self) -> None:
-        ended = [entry for entry in self.newest_first() if entry.recording.is_final]
+        ended = [entry for entry in self.newest_first() if not entry.is_running]
         size = sum(entry.size for entry in ended)
         while len(ended) > 1 and (len(ended) > recorder.MOST_KEPT or size > recorder.MOST_BYTES):
             size -= self.entries.pop(ended.pop().id).size
@@ -154,9 +153,11 @@ class History:
             entry = entries.pop()
             if entry.is_read or entry.id not in self.entries:
                 continue
+            earlier = [each for each in self.newest_first() if each.id < entry.id]
+            # A newer recording may come while this one is read, and will then be read in its turn.
+            entry.is_read, recording = True, entry.recording
             try:
-                entry.read([each for each in self.newest_first() if each.id < entry.id])
+                await in_background(entry.read, recording, earlier)
             except Exception:
                 log.exception("The inspector could not read request %s", entry.id)
-            await asyncio.sleep(0)  # This may be the process that serves.
         self._trim()

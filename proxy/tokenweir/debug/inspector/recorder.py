@@ -64,8 +64,7 @@ class Report(NamedTuple):
     notices: list[Notice]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _PlainPickler(file := io.BytesIO()).dump(tuple(self))
-        return _report_from, (file.getvalue(),)
+        return _report_from, (_pickled(tuple(self)),)
 
 
 class _PlainPickler(pickle.Pickler):
@@ -75,6 +74,17 @@ class _PlainPickler(pickle.Pickler):
         if isinstance(value, str):
             return str, (str.__str__(value),)
         return (int, (int(value),)) if isinstance(value, int) else NotImplemented
+
+
+def _pickled(value: object) -> bytes:
+    _PlainPickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+def _copy(running: Recording) -> Recording:
+    """Another thread reads it while the exchange goes on. `copy.deepcopy` is ten times as slow."""
+    copied: Recording = pickle.loads(_pickled(running))
+    return copied
 
 
 def _report_from(pickled: bytes) -> Report:
@@ -136,7 +146,7 @@ class Recorder:
             size += ended[-1].size
         self._bytes -= size
         running = [
-            observer.tracer.summary() if id in known else observer.recording()
+            observer.tracer.summary() if id in known else _copy(observer.recording())
             for id, observer in self._running.items()
         ]
         skipped, self._skipped = self._skipped, 0

@@ -76,6 +76,8 @@ def outgoing(draft: Draft, original: Recording | None, keys: list[str]) -> Outgo
     method = draft.method or ("POST" if body else "GET")
     lines, real = draft.headers.split("\n"), dict[str, list[tuple[str, str]]]()
     if original is not None:
+        if problem := why_not_replayable(original):
+            raise ValueError(problem)
         first = draft_of(original, keys)
         if key == first.key:
             key = None  # It goes with the credentials that it came with.
@@ -88,12 +90,21 @@ def outgoing(draft: Draft, original: Recording | None, keys: list[str]) -> Outgo
         else:
             lines = [line for line in lines if MASK not in line]
             path = re.sub(f"(?<=[?&])[^&=]*=[^&]*{MASK}[^&]*&?", "", path).rstrip("?&")
+    elif draft.replays:  # It was erased, or recorded before a restart.
+        if MASK in draft.body:
+            raise ValueError(f"the body has {MASK} for a secret that is not known; write it out")
+        if key:
+            lines = [line for line in lines if not _is_replaced_by_key(line)]
     sent = headers.Headers()
     for line in lines:
         sent.extend([found.pop(0)] if (found := real.get(line.strip())) else _unmasked(line))
     if MASK in path:
         raise ValueError(f"the path has {MASK} where a secret was; write it out, or undo your edit")
     return Outgoing(method, path, sent, body, key)
+
+
+def _is_replaced_by_key(line: str) -> bool:
+    return line.partition(":")[0].strip().lower() in map(str.lower, headers.CREDENTIALS)
 
 
 def _unmasked(line: str) -> headers.Headers:

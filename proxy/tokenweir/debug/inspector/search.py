@@ -43,12 +43,12 @@ def all_text(recording: Recording, masker: Masker, labels: list[str]) -> bytes:
 
 def _collect(value: Any, found: dict[str, None], name: str = "") -> None:
     if isinstance(value, str):
-        if not is_attachment(value):
-            found[value] = None
         # A call's arguments are JSON within JSON, which may have escaped what is searched for.
         is_escaped = name == "arguments" and "\\" in value
         if is_escaped and isinstance(inner := parsed(value.encode(errors="replace")), dict):
-            found |= dict.fromkeys(each for each in inner.values() if isinstance(each, str))
+            _collect(inner, found)
+        if not is_attachment(value):
+            found[value] = None
     elif isinstance(value, dict):
         for key, member in value.items():
             _collect(member, found, key)

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import hmac
 import importlib.resources
+import logging
 import re
 import secrets
 import socket
@@ -23,6 +24,7 @@ from yarl import URL
 
 from tokenweir.config.model import Config, Listen
 from tokenweir.debug.inspector import replay
+from tokenweir.debug.inspector.background import in_background
 from tokenweir.debug.inspector.curl import curl_command
 from tokenweir.debug.inspector.entry import Entry
 from tokenweir.debug.inspector.history import History, Source
@@ -36,6 +38,7 @@ from tokenweir.server.server import Server
 from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, StartupError
 
+log = logging.getLogger("tokenweir")
 _HOST = "127.0.0.1"
 _STATIC = importlib.resources.files(__package__) / "static"
 _KINDS = {"html": "text/html", "css": "text/css", "svg": "image/svg+xml", "js": "text/javascript"}
@@ -109,7 +112,7 @@ class Site:
                     await self._bring_up_to_date(id)
                 if (entry := self.history.entries.get(id)) is None:
                     return _refusal(404, "It is no longer kept.")
-                return self._view(entry, "/".join(view))
+                return await self._view(entry, "/".join(view))
             case "DELETE", "api", "exchanges":
                 await self.history.refresh()
                 self.history.clear()
@@ -123,10 +126,11 @@ class Site:
         await history.refresh(wants_all=bool(terms))
         history.note(self.notices.take())
         entries = [entry for entry in history.newest_first() if entry.extras is not None]
+        unread = len(history.entries) - len(entries)
+        matches = await in_background(lambda: [e.find(terms) for e in entries]) if terms else []
         rows = [entry.row() | {"is_silent": entry.source in history.silent} for entry in entries]
-        for entry, row in zip(entries, rows, strict=True) if terms else ():
-            row["match"] = entry.find(terms)
-            await asyncio.sleep(0)  # This may be the process that serves.
+        for row, match in zip(rows, matches, strict=False):
+            row["match"] = match
         states = [state for setup in history.setups.values() for state in setup.replicas]
         return {
             "url": self._proxy_url,
@@ -138,7 +142,7 @@ class Site:
             "reload": history.last_reload and history.last_reload._asdict(),
             "notices": [notice._asdict() for notice in sorted(history.notices, reverse=True)],
             "skipped": history.skipped,
-            "unread": max(len(history.entries) - len(entries), 0),
+            "unread": unread,
             "exchanges": rows,
         }
 
@@ -149,20 +153,25 @@ class Site:
             # That may only have waited for a report that was asked for before the request began.
             await self.history.refresh(wanted=id)
 
-    def _view(self, entry: Entry, name: str) -> web.Response:
-        if name == "":
-            return _json(
-                entry.detail() | {"not_replayable": replay.why_not_replayable(entry.recording)}
-            )
-        if name == "conversation":
-            return _json(entry.conversation(self.history.entries.get(entry.previous or "")))
-        if name == "curl":
-            return _json(curl_command(entry.recording, self._proxy_url)._asdict())
-        if name == "draft":
-            if problem := replay.why_not_replayable(entry.recording):
-                return _refusal(409, problem)
-            return _json(replay.draft_of(entry.recording, self._setup.keys))
-        return _refusal(404, "There is no such page.")
+    async def _view(self, entry: Entry, name: str) -> web.Response:
+        recording, keys = entry.recording, self._setup.keys
+        last = self.history.entries.get(entry.previous or "")
+        problem = replay.why_not_replayable(recording)
+        views: dict[str, Callable[[], object]] = {
+            "": lambda: entry.detail() | {"not_replayable": problem},
+            "conversation": lambda: entry.conversation(last),
+            "curl": lambda: curl_command(recording, self._proxy_url)._asdict(),
+            "draft": lambda: replay.draft_of(recording, keys),
+        }
+        if name not in views:
+            return _refusal(404, "There is no such page.")
+        if name == "draft" and problem:
+            return _refusal(409, problem)
+        try:
+            return await in_background(lambda: _json(views[name]()))
+        except Exception:
+            log.exception("The inspector could not show request %s", entry.id)
+            return _refusal(500, "The inspector failed on it. The proxy's output says how.")
 
     async def _send(self, request: web.BaseRequest) -> web.StreamResponse:
         """Answers with the exchange's id at once, and ends with it. A hang-up is passed on."""
@@ -174,7 +183,8 @@ class Site:
             data = await request.clone(client_max_size=2 * self._setup.max_body).read()
             draft = msgspec.json.decode(data, type=replay.Draft)
             entry = history.entries.get(draft.replays or "")
-            outgoing = replay.outgoing(draft, entry.recording if entry else None, self._setup.keys)
+            original = entry.recording if entry else None
+            outgoing = await in_background(replay.outgoing, draft, original, self._setup.keys)
             hang_up, id = await sources[0].send(outgoing)
         except (ValueError, msgspec.DecodeError, Failure) as error:
             return _refusal(400, str(error))

@@ -1,11 +1,12 @@
 """Hide credentials: by the name that they travel under, and by value wherever they turn up."""
 
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from tokenweir.config.model import Config, UpstreamOptions
 from tokenweir.net import headers
@@ -63,7 +64,8 @@ class Masker:
     def of(cls, config: Config) -> Self:
         held = [each for each in _held_by(config) if len(each) >= _SHORTEST_HELD]
         named = [os.environ, *(getattr(each.instance, "__dict__", {}) for each in config.plugins)]
-        return cls([*held, *(secret for values in named for secret in _named_as_secret(values))])
+        held += (secret for values in named for secret in _named_as_secret(values))
+        return cls(spelling for secret in held for spelling in _spellings(secret))
 
     def copy(self) -> "Masker":
         """For one exchange, whose own credentials it then learns."""
@@ -79,7 +81,7 @@ class Masker:
         secret = value[len(scheme) :].strip()
         if len(secret) >= _SHORTEST_GUESSED and self._may_learn and secret not in self._secrets:
             self._may_learn -= 1
-            self._secrets = sorted([*self._secrets, secret], key=len, reverse=True)
+            self._secrets = sorted({*self._secrets, *_spellings(secret)}, key=len, reverse=True)
         return scheme + MASK
 
     def learn(self, sent: headers.Headers) -> None:
@@ -105,6 +107,8 @@ class Masker:
         return self.text(_PARAMETER.sub(masked, _LOGIN.sub(f"{MASK}@", url)))
 
     def text(self, text: str) -> str:
+        if not self._secrets or len(text) < len(self._secrets[-1]):
+            return text
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         return text
@@ -118,6 +122,12 @@ class Masker:
             return pieces
         ends = itertools.accumulate(map(len, pieces), initial=0)
         return [masked[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def _spellings(secret: str) -> set[str]:
+    """Also as it is in a URL, and in JSON within a string, as a call's arguments are."""
+    in_json = json.dumps(secret)[1:-1]
+    return {secret, in_json, in_json.replace("/", "\\/"), quote(secret, safe="", errors="replace")}
 
 
 def _held_by(config: Config) -> Iterator[str]:

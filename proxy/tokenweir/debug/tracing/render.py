@@ -64,9 +64,14 @@ def _prompt(recording: Recording, display: Display) -> str:
     return display.line(asked[-1].value, 200) if asked else ""
 
 
-def _step(note: Note, display: Display) -> Step:
+def note_of(note: Note, display: Display) -> str:
+    """With the server's own words, if it reported an error."""
     said = [display.line(note.note), error_message(note.error, display) if note.error else ""]
-    step = Step(note.who, note.what, ": ".join(filter(None, said)), note.verdict, note.seconds)
+    return ": ".join(filter(None, said))
+
+
+def _step(note: Note, display: Display) -> Step:
+    step = Step(note.who, note.what, note_of(note, display), note.verdict, note.seconds)
     step.changes, step.has_more_changes = note.changes.copy(), note.has_more_changes
     step.further = note.further
     if note.edit:

@@ -16,6 +16,7 @@ export class Detail {
   #turns = { version: null, sides: null };
   #terms = [];
   #isGone = false;
+  #fault = null;
   #title = html("div.title");
   #facts = html("dl.facts");
   #outcome = html("p.outcome", { role: "status" });
@@ -42,15 +43,16 @@ export class Detail {
   }
 
   get isRunning() {
-    return this.#trace?.summary.outcome === null && !this.#trace.summary.is_silent && !this.#isGone;
+    return this.#trace?.summary.outcome === null && !this.#trace.summary.is_silent && !this.#isGone && !this.#fault;
   }
 
   /** `rows` are all those of the list, and `terms` what is searched for. */
   async refresh(rows, terms) {
     const row = rows.find(({ id }) => id === this.id);
-    const hasChanged = !this.#trace?.is_final && !this.#isGone;
+    const hasChanged = !this.#trace?.is_final && !this.#isGone && !this.#fault;
     if (hasChanged) await this.#fetch();
-    if (!this.#trace) return this.node.replaceChildren(html("div.notice", {}, html("h2", {}, "This request is no longer kept")));
+    if (this.#fault) return this.#showNotice("This request cannot be shown", this.#fault);
+    if (!this.#trace) return this.#showNotice("This request is no longer kept");
     this.#isGone ||= this.#trace.is_final && !hasChanged && !row;
     this.#trace.summary.is_silent = row?.is_silent || this.#isGone;
     this.#showHead(rows);
@@ -74,9 +76,14 @@ export class Detail {
       if (version !== this.#turns.version) this.#turns = { version, sides: await get(`exchanges/${this.id}/conversation`) };
       this.#trace = trace;
     } catch (error) {
-      if (error.status !== 404) throw error;
-      this.#isGone = true;
+      if (error.status === 404) this.#isGone = true;
+      else if (error.status === 500) this.#fault = error.message;
+      else throw error;
     }
+  }
+
+  #showNotice(title, text) {
+    update(this.node, [title], () => html("div.notice", {}, html("h2", {}, title), text && html("p", {}, text)));
   }
 
   #showTitle() {

@@ -143,6 +143,7 @@ class Site:
             "notices": [notice._asdict() for notice in sorted(history.notices, reverse=True)],
             "skipped": history.skipped,
             "unread": unread,
+            "terms": terms,
             "exchanges": rows,
         }
 

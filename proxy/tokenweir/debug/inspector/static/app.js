@@ -2,7 +2,7 @@
 
 import { call, get, recall, remember } from "./api.js";
 import { Detail } from "./detail.js";
-import { $, clock, counted, html, setText, termsOf, update } from "./dom.js";
+import { $, clock, counted, html, setText, update } from "./dom.js";
 import { List } from "./list.js";
 import { SendBox } from "./sendbox.js";
 
@@ -103,13 +103,12 @@ function showOverview() {
 }
 
 async function refresh() {
-  const query = list.query;
-  overview = await get(`exchanges?q=${encodeURIComponent(query)}`);
+  overview = await get(`exchanges?q=${encodeURIComponent(list.query)}`);
   isSilent = false;
   showState("live", "Live");
   setText($("proxy"), `${overview.url}/v1`);
   sendBox.offer(overview);
-  list.searched(termsOf(query));
+  list.searched(overview.terms);
   const rows = showOverview();
   // A reply that is still coming, or a page under the pointer, is being read.
   const isHeld = shown && (shown.isRunning || $("detail").matches(":hover"));
@@ -122,7 +121,7 @@ async function refresh() {
       `Point a client at ${overview.url}/v1, or send a request from here.`,
     );
   }
-  await detail.refresh(rows, termsOf(query));
+  await detail.refresh(rows, overview.terms);
   if (detail === shown && !detail.node.isConnected) {
     $("detail").replaceChildren(detail.node);
     $("detail").scrollTop = 0;

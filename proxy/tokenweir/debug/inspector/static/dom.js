@@ -81,9 +81,6 @@ export function pluginName(path) {
   return html("span.who", { title: path }, cut > 0 && html("span.folder", {}, path.slice(0, cut)), html("span.name", {}, path.slice(cut)));
 }
 
-export const termsOf = (query) =>
-  [...query.toLowerCase().matchAll(/"([^"]+)"?|([^\s"]+)/g)].map(([, phrase, word]) => phrase ?? word);
-
 export function highlighted(text, terms) {
   if (!terms.length) return text;
   const pattern = new RegExp(`(${terms.map((term) => term.replace(/[$()*+.?[\\\]^{|}]/g, "\\$&")).join("|")})`, "i");

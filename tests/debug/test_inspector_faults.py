@@ -143,6 +143,31 @@ async def test_a_key_is_masked_in_json_within_json_and_in_a_url(inspected):
     assert await page.matches("secret") == []
 
 
+async def test_a_key_is_masked_where_a_stream_has_not_reached_its_end(inspected, upstream):
+    client, page = await inspected(backend={"api_key": "SECRET-of-the-backend"})
+    upstream.streams(text("It is SEC"), text("RET-of-the-back"), cut := asyncio.Event(), CUT)
+    streaming = asyncio.create_task(client.stream())
+    await eventually(lambda: upstream.requests)
+    running = await until(page.trace, lambda found: len(found["tokens_out"]) == 2)
+    cut.set()
+    await streaming
+    assert "SEC" not in json.dumps([running, await page.trace()])
+    assert await page.matches("secret") == []
+
+
+async def test_a_draft_says_that_an_edit_would_spoil_a_binary_body(inspected):
+    client, page = await inspected([])
+    for body, count in ((b"RIFF\xff", 1), (b"a\r\nb", 1), (b"plain\n", 0)):
+        await client.send("PUT", "/v1/other", data=body)
+        assert len((await page.trace(view="draft"))["caveats"]) == count
+
+
+async def test_a_match_is_shown_in_its_place_in_turkish(inspected):
+    client, page = await inspected()
+    await client.chat(messages=[{"role": "user", "content": "İki " * 30 + "\nİzmir\nson " * 9}])
+    assert await page.matches("izmir") == await page.matches("İZMİR") == ["İzmir"]
+
+
 async def test_a_row_says_why_a_stream_failed(inspected, upstream):
     for end, words in ((CUT, "broke off"), (frame({"error": {"message": "dying"}}), "dying")):
         client, page = await inspected()

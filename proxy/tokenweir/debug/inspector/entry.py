@@ -18,7 +18,7 @@ from tokenweir.debug.inspector.turns import (
 from tokenweir.debug.tracing.display import Display, Limits, masked, parsed
 from tokenweir.debug.tracing.masking import Masker
 from tokenweir.debug.tracing.recording import Note, Recording, Said
-from tokenweir.debug.tracing.render import error_message, note_of, render, shown_summary, texts_of
+from tokenweir.debug.tracing.render import error_message, note_of, render, shown_summary
 from tokenweir.util.errors import reports_error
 
 Json = dict[str, Any]
@@ -175,7 +175,7 @@ def _reply(body: bytes, said: Said | None, masker: Masker) -> Json:
         # A Responses stream has its output whole only in its last event.
         blocks = [
             Block("reasoning" if part.startswith("reasoning") else "text", masker.text(text))
-            for part, text in texts_of(said).items()
+            for part, text in said.texts().items()
         ]
         turns = [Turn("assistant", [], blocks)]
     is_error = reports_error(reply)

@@ -62,6 +62,11 @@ def draft_of(recording: Recording, keys: list[str]) -> Draft:
     draft = Draft(masker.url(recording.path), summary.method, body, lines, key, summary.id)
     if recording.body_kind == "unread":
         draft.caveats.append("Its body was never read, so it is missing here.")
+    if recording.body_kind == "other" and ("\ufffd" in body or "\r" in body):
+        draft.caveats.append(
+            "The body has bytes that a text box cannot hold. If you edit it or change the key, "
+            "they are lost."
+        )
     if is_masked:
         draft.caveats.append(
             f"The body has {MASK} for a secret. If you edit the body or change the key, {MASK} is "

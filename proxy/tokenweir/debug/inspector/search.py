@@ -6,7 +6,6 @@ from typing import Any
 from tokenweir.debug.tracing.display import is_attachment, masked, parsed
 from tokenweir.debug.tracing.masking import Masker
 from tokenweir.debug.tracing.recording import Recording
-from tokenweir.debug.tracing.render import texts_of
 
 _TERM = re.compile(r'"([^"]+)"?|([^\s"]+)')
 _BEFORE, _AFTER = 24, 120
@@ -14,7 +13,12 @@ _BEFORE, _AFTER = 24, 120
 
 def terms_of(query: str) -> list[str]:
     """Words, and phrases in double quotes."""
-    return [(phrase or word).lower() for phrase, word in _TERM.findall(query)]
+    return [_lowered(phrase or word) for phrase, word in _TERM.findall(query)]
+
+
+def _lowered(text: str) -> str:
+    """With each character in its place. Python would make two of the Turkish capital I."""
+    return text.replace("\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}", "i").lower()
 
 
 def all_text(recording: Recording, masker: Masker, labels: list[str]) -> bytes:
@@ -33,7 +37,7 @@ def all_text(recording: Recording, masker: Masker, labels: list[str]) -> bytes:
             ]
             bodies[body] = None
     for said in filter(None, (recording.said_in, recording.said_out)):
-        lines += texts_of(said).values()
+        lines += said.texts().values()
     found: dict[str, None] = {}
     for body in filter(None, bodies):
         _collect(masked(parsed(body), masker), found)
@@ -61,7 +65,7 @@ def _collect(value: Any, found: dict[str, None], name: str = "") -> None:
 
 def find(text: bytes, terms: list[str]) -> str | None:
     """The line where the first term is, if all of them are somewhere."""
-    lowered = (whole := text.decode()).lower()
+    lowered = _lowered(whole := text.decode())
     if not all(term in lowered for term in terms):
         return None
     at = lowered.index(terms[0])

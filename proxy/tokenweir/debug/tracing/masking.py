@@ -95,6 +95,14 @@ class Masker:
             if is_credential_field(name):
                 self.credential(value)
 
+    def learn_ending(self, text: str) -> None:
+        """A stream that is still coming, or was cut off, may end with most of a secret."""
+        for secret in self._secrets:
+            start, at = secret[:_SHORTEST_GUESSED], max(len(text) - len(secret), 0) - 1
+            while (at := text.find(start, at + 1)) >= 0:
+                if secret.startswith(text[at:]):
+                    self.credential(text[at:])
+
     def header(self, name: str, value: str) -> str:
         return self.credential(value) if is_credential(name) else self.url(value)
 

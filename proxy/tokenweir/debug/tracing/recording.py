@@ -4,6 +4,7 @@ That is cheap to write, and can be sent to another process. It holds credentials
 ever shown through `render`.
 """
 
+import collections
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -33,6 +34,15 @@ class Said(NamedTuple):
     pieces: list[tuple[str, str]]
     times: list[float]
     is_full: bool = False
+
+    def by_part(self) -> dict[str, list[str]]:
+        parts = collections.defaultdict(list)
+        for part, text in self.pieces:
+            parts[part].append(text)
+        return parts
+
+    def texts(self) -> dict[str, str]:
+        return {part: "".join(pieces) for part, pieces in self.by_part().items()}
 
 
 class Sample(NamedTuple):
@@ -141,4 +151,7 @@ class Recording:
         masked(self.json, masker)
         if self.body_kind in ("other", "start"):
             masker.learn_fields(self.request.body.decode(errors="replace"))
+        for said in filter(None, (self.said_in, self.said_out)):
+            for text in said.texts().values():
+                masker.learn_ending(text)
         return masker

@@ -1,6 +1,5 @@
 """From a recording to a trace: compare, mask and shorten. Only what is looked at pays for this."""
 
-import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -54,10 +53,6 @@ def error_message(body: bytes, display: Display) -> str:
     return display.line(said if isinstance(said, str) else display.json(said))
 
 
-def texts_of(said: Said) -> dict[str, str]:
-    return {part: "".join(pieces) for part, pieces in _by_part(said).items()}
-
-
 def _prompt(recording: Recording, display: Display) -> str:
     api = classify(recording.summary.method, recording.path.partition("?")[0]).api
     asked = [text for text in prompt_texts(recording.json, api.prompt_roles) if text.role == "user"]
@@ -88,7 +83,7 @@ def _step(note: Note, display: Display) -> Step:
 
 
 def _stream_changes(edits: StreamEdits, display: Display) -> Iterator[Change]:
-    texts = texts_of(edits.before), texts_of(edits.after)
+    texts = edits.before.texts(), edits.after.texts()
     if edits.is_over and not (edits.before.is_full or edits.after.is_full):
         yield from compare_values(*texts, display)
     # A single event may hold a part of a secret, which would not be recognised.
@@ -118,15 +113,8 @@ def event_content(frame: bytes) -> Any:
 
 
 def _tokens(said: Said, display: Display) -> list[Token]:
-    masked = {part: iter(display.masker.pieces(pieces)) for part, pieces in _by_part(said).items()}
+    masked = {part: iter(display.masker.pieces(pieces)) for part, pieces in said.by_part().items()}
     return [
         Token(round(seconds, 4), part, next(masked[part]))
         for seconds, (part, _) in zip(said.times, said.pieces, strict=True)
     ]
-
-
-def _by_part(said: Said) -> dict[str, list[str]]:
-    parts = collections.defaultdict(list)
-    for part, text in said.pieces:
-        parts[part].append(text)
-    return parts

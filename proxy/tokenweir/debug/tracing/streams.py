@@ -9,7 +9,7 @@ from tokenweir.apis.content import is_blank
 from tokenweir.apis.deltas import SEQUENCE_NUMBER
 from tokenweir.apis.shapes import Assembler, read_event
 from tokenweir.debug.tracing.recording import Note, Said, Sample, StreamEdits
-from tokenweir.debug.tracing.render import event_content, texts_of
+from tokenweir.debug.tracing.render import event_content
 from tokenweir.debug.tracing.templates import Pieces, Template, TextReader
 from tokenweir.debug.tracing.tracer import Tracer
 from tokenweir.net.event import Event
@@ -187,7 +187,7 @@ class Tap:
     def _fate_of_text(self, entered: Said, is_over: bool) -> str:
         if not is_over or entered.is_full or self.said.is_full:
             return "text moved between chunks, or edited"
-        is_same = texts_of(entered) == texts_of(self.said)
+        is_same = entered.texts() == self.said.texts()
         return "the same text in other chunks" if is_same else "text edited"
 
 

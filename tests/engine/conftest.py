@@ -4,6 +4,7 @@ from harness import client_for
 from odd_models import write_odd_model
 from servers import TOKENWEIR, started
 from tokenweir.config.engine import EngineOptions
+from tokenweir.engine.grammar import validation
 from tokenweir.engine.llama.model import Model
 
 
@@ -29,3 +30,10 @@ def attention_gguf(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(attention_gguf):
     return Model(attention_gguf, EngineOptions("", kv_type="f32", threads=1))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_validator_is_left():
+    """Other tests take every child of this process for an engine."""
+    yield
+    validation._end_idle()

@@ -204,7 +204,7 @@ def test_costs_are_learnt_in_spite_of_noise_and_follow_the_machine():
     def seconds(size, by_rows):
         return 1 if size == 1 else 0.6 + 0.4 * size if by_rows else 2 + 0.2 * size
 
-    costs, chance = StepCosts(64, True, seconds_for_one=9), random.Random(0)
+    costs, chance = StepCosts(64, False, seconds_for_one=9), random.Random(0)
     for pace in (1, 3):
         for _ in range(2000):
             size = chance.choice([1, 1, 1, 2, 3, 12, 32])

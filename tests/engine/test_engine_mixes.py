@@ -114,7 +114,7 @@ def test_a_reply_in_a_crowd_is_what_it_is_alone(kit, seed, first_ties, monkeypat
         drafts=True,
         draft_model=kit.drafter if seed % 4 else None,
         # By its real costs, so tiny a model would never ask a draft model.
-        costs=FixedCosts(lambda size: 1 + size / 32) if seed % 2 else StepCosts(64, True, 1e-4),
+        costs=FixedCosts(lambda size: 1 + size / 32) if seed % 2 else StepCosts(64, False, 1e-4),
         context=CONTEXT,
         capacity=CONTEXT,
         slots=slots,

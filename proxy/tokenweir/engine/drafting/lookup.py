@@ -20,7 +20,7 @@ _LONGEST_SEARCHED = 16
 # A match of this length is a copy under way. One that breaks off at an edit mostly resumes
 # within a few tokens, so a match there counts as longer than it is.
 _COPYING, _LONGEST_EDIT, _RESUMED_BONUS = 6, 12, 8
-_REMEMBERED_TOKENS, _REMEMBERED_OWNERS, _PROMPT_TAIL = 2**15, 256, 4
+_REMEMBERED_TOKENS, _REMEMBERED_OWNERS, _PROMPT_TAIL = 2**15, 256, 1
 _END_OF_REPLY = -1
 
 
@@ -83,6 +83,8 @@ class Lookup:
     def draft(self, most: int, ends: Container[int]) -> Draft:
         """It stops before any of the tokens that end a reply, since nothing can follow those."""
         draft, chance = Draft(self._text.source, [], []), 1.0
+        # Many replies open alike and then part, so a short match does not earn a long draft.
+        most = min(most, 1 + self._length * 3 // 2)
         ahead = self._text.tokens[self._place : self._place + most] if self._length else ()
         # A match that runs into the reply's own end is a loop, and would go round again.
         following = itertools.cycle(ahead) if self._text.tokens is self._tokens else ahead

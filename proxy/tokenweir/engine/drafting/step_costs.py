@@ -18,7 +18,7 @@ _TILE = 4
 #: The factor on a cost that has been measured 0, 1, 2 and more times.
 _HOPE = (0.85, 0.85, 0.93, 1.0)
 # Beyond the largest size measured, a cost is taken to grow with this power of the size.
-_GROWTH = 0.4
+_GROWTH_ON_CPU, _GROWTH_ON_GPU = 0.7, 0.2
 _STEPS_TO_FORGET_ONE = 256
 _LEARNING_RATE = 0.25
 
@@ -41,9 +41,9 @@ def usual_costs(most: int, on_gpu: bool) -> Estimate:
 class _Curve:
     """The costs under one set of conditions. A cost is its shape times the machine's pace."""
 
-    def __init__(self, most: int, has_row_kernels: bool) -> None:
+    def __init__(self, most: int, on_gpu: bool) -> None:
         self._sizes = np.arange(most + 1)
-        self._has_row_kernels = has_row_kernels
+        self._on_gpu = on_gpu
         self._pace = 1.0
         #: For a size and kind of kernel, its shape and times measured. The stalest comes first.
         self._measured: dict[tuple[int, bool], tuple[float, int]] = {}
@@ -78,7 +78,7 @@ class _Curve:
     def estimate(self) -> Estimate:
         tiled = self._shapes(by_rows=False)
         rows = np.full(len(tiled), math.inf)
-        if self._has_row_kernels:
+        if not self._on_gpu:
             rows[2 : _MOST_BY_ROWS + 1] = self._shapes(by_rows=True)[2 : _MOST_BY_ROWS + 1]
         return Estimate(np.minimum(tiled, rows) * self._pace, rows < tiled)
 
@@ -93,7 +93,8 @@ class _Curve:
         if not by_rows:
             wanted = np.where(wanted > 2 * _TILE, -(-wanted // _TILE) * _TILE, wanted)
         guessed: NDArray[np.float64] = np.interp(wanted, sizes, shapes)
-        guessed *= np.maximum(wanted / sizes[-1], 1) ** _GROWTH * _HOPE[0]
+        growth = _GROWTH_ON_GPU if self._on_gpu else _GROWTH_ON_CPU
+        guessed *= np.maximum(wanted / sizes[-1], 1) ** growth * _HOPE[0]
         guessed[sizes] = np.multiply(shapes, np.take(_HOPE, times))
         return guessed
 
@@ -101,8 +102,8 @@ class _Curve:
 class StepCosts:
     """A curve for each number of threads and each doubling of the tokens to attend to."""
 
-    def __init__(self, most: int, has_row_kernels: bool, seconds_for_one: float) -> None:
-        self._curve = _Curve(most, has_row_kernels)
+    def __init__(self, most: int, on_gpu: bool, seconds_for_one: float) -> None:
+        self._curve = _Curve(most, on_gpu)
         self._curve.note(1, False, seconds_for_one)
         self._curves: dict[tuple[int, int], _Curve] = {}
 

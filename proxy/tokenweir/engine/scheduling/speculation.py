@@ -60,7 +60,7 @@ class Speculation:
         self._model = model
         self._most = context.layout.step_outputs
         on_gpu = bool(context.model.gpus)
-        self._costs = costs or StepCosts(self._most, not on_gpu, context.warm_up())
+        self._costs = costs or StepCosts(self._most, on_gpu, context.warm_up())
         self._usual = usual_costs(self._most, on_gpu)
         self._earlier = EarlierReplies()
         self._streams: dict[Sequence, _Stream] = {}

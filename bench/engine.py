@@ -106,14 +106,16 @@ def main():
         for title, load in loads.items():
             if any(part in title for part in arguments.only or [""]):
                 names = [name for name, parts in suited.items() if any(p in title for p in parts)]
-                compare(title, load, {name: servers[name] for name in names}, arguments)
+                compare(
+                    title, load, {name: servers[name] for name in names}, arguments, arguments.seed
+                )
 
 
-def compare(title, load, servers, arguments):
+def compare(title, load, servers, arguments, texts=""):
     """Interleaved rounds. A server that has used up its patience sits the rest out."""
     figures, spent = {name: [] for name in servers}, dict.fromkeys(servers, 0.0)
     for number in range(arguments.rounds):
-        seed = f"{title} {number}{arguments.seed}"
+        seed = f"{title} {number}{texts}"
         for name, server in servers.items():
             if spent[name] < arguments.patience:
                 began = time.monotonic()

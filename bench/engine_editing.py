@@ -88,7 +88,9 @@ async def copy(session, url, chance):
 
 
 def story_prompt(chance):
-    return "Write a long story about a {} and a {}.".format(*chance.sample(WORDS, 2))
+    kinds = ("story", "fable", "letter", "diary entry", "news report", "speech", "legend")
+    kind, things = chance.choice(kinds), chance.sample(WORDS, 3)
+    return "Write a long {} about a {}, a {} and a {}.".format(kind, *things)
 
 
 async def story(session, url, chance):

@@ -76,7 +76,7 @@ def test_a_drafted_token_is_no_likelier_than_without_the_draft(model):
     likeliest = array("i", reply(Bench(model), words(5, 0), 3))
     counts = []
     for drafts in (False, True):
-        bench = Bench(model, drafts=drafts)
+        bench = Bench(model, drafts=drafts, slots=1)
         for _ in range(3000):
             more = {"ignore_eos": True, "prediction": likeliest, "salt": object()}
             bench.submit(words(5, 0), 3, sampling, **more)
@@ -196,8 +196,8 @@ def test_a_copy_resumes_after_an_edit_at_the_right_place():
         tokens.append(token)
         if lookup.follow():
             lookup.search()
-    assert lookup.draft(4, ends=()).tokens == text[22:26]
-    assert lookup.draft(4, ends=[text[24]]).tokens == text[22:24]
+    assert lookup.draft(4, 0.1, ends=()).tokens == text[22:26]
+    assert lookup.draft(4, 0.1, ends=[text[24]]).tokens == text[22:24]
 
 
 def test_costs_are_learnt_in_spite_of_noise_and_follow_the_machine():

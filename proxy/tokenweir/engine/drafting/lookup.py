@@ -13,13 +13,14 @@ from tokenweir.engine.drafting.draft import Draft, Source
 # A longer match is likelier to go on. Each band of lengths starts from a usual chance, which
 # weighs as much as a few of the reply's own outcomes.
 _BANDS = (2, 3, 4, 6, 8, 12, 20, 40)
-_USUAL_CHANCES = (0.2, 0.35, 0.55, 0.72, 0.85, 0.92, 0.95, 0.97, 0.98)
+_USUAL_CHANCES = (0.15, 0.3, 0.48, 0.68, 0.82, 0.9, 0.95, 0.97, 0.98)
 _USUAL_WEIGHT, _MOST_WEIGHT = 4, 64
-_HOPELESS = 0.1
+# In a reply that has lately been new text, a match is likely a mere turn of phrase.
+_TRUST_IN_NEW_TEXT, _RECENCY = 0.5, 0.1
 _LONGEST_SEARCHED = 16
 # A match of this length is a copy under way. One that breaks off at an edit mostly resumes
 # within a few tokens, so a match there counts as longer than it is.
-_COPYING, _LONGEST_EDIT, _RESUMED_BONUS = 6, 12, 8
+_COPYING, _LONGEST_EDIT, _RESUMED_BONUS = 16, 12, 8
 _REMEMBERED_TOKENS, _REMEMBERED_OWNERS, _PROMPT_TAIL = 2**15, 256, 1
 _END_OF_REPLY = -1
 
@@ -39,6 +40,8 @@ class Lookup:
         self._seen = prompt_length
         self._chances = list(_USUAL_CHANCES)
         self._weights = [_USUAL_WEIGHT] * len(_USUAL_CHANCES)
+        #: The share of the last tokens that a match foresaw.
+        self._foreseen = 1.0
         #: The match: its text, the place of the token that it expects next, and its length.
         self._text, self._place, self._length = self._texts[-1], 0, 0
         #: Where a copy broke off, and how long the reply was then.
@@ -51,13 +54,15 @@ class Lookup:
         """Take in the reply's new tokens. True if a `search` may find a better match."""
         tokens, text = self._tokens, self._text.tokens
         for at in range(self._seen, len(tokens)):
+            self._foreseen *= 1 - _RECENCY
             if not self._length:
-                break
+                continue
             is_right = self._place < len(text) and text[self._place] == tokens[at]
             band = bisect.bisect_right(_BANDS, self._length)
             self._weights[band] = weight = min(self._weights[band] + 1, _MOST_WEIGHT)
             self._chances[band] += (is_right - self._chances[band]) / weight
             if is_right:
+                self._foreseen += _RECENCY
                 self._place += 1
                 self._length += 1
             else:
@@ -80,21 +85,25 @@ class Lookup:
             if length and length + _RESUMED_BONUS > self._length:
                 self._text, self._place, self._length = text, place, length + _RESUMED_BONUS
 
-    def draft(self, most: int, ends: Container[int]) -> Draft:
+    def draft(self, most: int, least_chance: float, ends: Container[int]) -> Draft | None:
         """It stops before any of the tokens that end a reply, since nothing can follow those."""
-        draft, chance = Draft(self._text.source, [], []), 1.0
+        chance = _TRUST_IN_NEW_TEXT + (1 - _TRUST_IN_NEW_TEXT) * self._foreseen
+        matched, chances = self._length, self._chances
+        if not matched or chance * chances[bisect.bisect_right(_BANDS, matched)] < least_chance:
+            return None
         # Many replies open alike and then part, so a short match does not earn a long draft.
-        most = min(most, 1 + self._length * 3 // 2)
-        ahead = self._text.tokens[self._place : self._place + most] if self._length else ()
+        most = min(most, 1 + matched * 3 // 2)
+        ahead = self._text.tokens[self._place : self._place + most]
         # A match that runs into the reply's own end is a loop, and would go round again.
         following = itertools.cycle(ahead) if self._text.tokens is self._tokens else ahead
-        for length, token in zip(range(self._length, self._length + most), following, strict=False):
-            chance *= self._chances[bisect.bisect_right(_BANDS, length)]
-            if chance < _HOPELESS or token < 0 or token in ends:
+        draft = Draft(self._text.source, [], [])
+        for length, token in zip(range(matched, matched + most), following, strict=False):
+            chance *= chances[bisect.bisect_right(_BANDS, length)]
+            if chance < least_chance or token < 0 or token in ends:
                 break
             draft.tokens.append(token)
             draft.chances.append(chance)
-        return draft
+        return draft if draft.tokens else None
 
 
 def _longest_match(

@@ -11,15 +11,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Above this many tokens, tiled kernels always beat those that go row by row.
-_MOST_BY_ROWS = 12
+# Above this many tokens, tiled kernels are as quick as those that go row by row, or quicker.
+_MOST_BY_ROWS = 7
 # Tiles are four tokens wide, and an odd rest costs about as much as a whole one.
 _TILE = 4
 #: The factor on a cost that has been measured 0, 1, 2 and more times.
 _HOPE = (0.85, 0.85, 0.93, 1.0)
 # Beyond the largest size measured, a cost is taken to grow with this power of the size.
 _GROWTH_ON_CPU, _GROWTH_ON_GPU = 0.7, 0.2
-_STEPS_TO_FORGET_ONE = 256
+_STEPS_TO_FORGET_ONE, _STEPS_AN_ESTIMATE = 256, 16
 _LEARNING_RATE = 0.25
 
 
@@ -28,6 +28,11 @@ class Estimate(NamedTuple):
     seconds: NDArray[np.float64]
     #: For each size, whether the CPU's row-by-row kernels are the quicker.
     by_rows: NDArray[np.bool_]
+
+
+def in_whole_tiles(sizes: NDArray[np.int_]) -> NDArray[np.int_]:
+    """Rounded up, but for the sizes that can go row by row."""
+    return np.where(sizes > _MOST_BY_ROWS, -(-sizes // _TILE) * _TILE, sizes)
 
 
 def usual_costs(most: int, on_gpu: bool) -> Estimate:
@@ -49,10 +54,12 @@ class _Curve:
         self._measured: dict[tuple[int, bool], tuple[float, int]] = {}
         self._last = (0, False)
         self._steps = 0
+        self._estimate: Estimate | None = None
 
     def as_a_guess(self) -> "_Curve":
         guess = copy.copy(self)
         guess._measured = {key: (shape, 0) for key, (shape, _) in self._measured.items()}
+        guess._estimate = None
         return guess
 
     def note(self, size: int, by_rows: bool, seconds: float) -> None:
@@ -61,6 +68,7 @@ class _Curve:
         if times < len(_HOPE) - 1:
             # Whatever disturbs a step makes it slower, so the quickest of a few is the truest.
             shape = min(shape, found) if times else found
+            self._estimate = None
         else:
             change = min(found / shape, 1.5) ** _LEARNING_RATE
             if key == self._last:
@@ -69,6 +77,8 @@ class _Curve:
                 shape *= change
         self._measured[key], self._last = (shape, min(times + 1, len(_HOPE) - 1)), key
         self._steps += 1
+        if self._steps % _STEPS_AN_ESTIMATE == 0:
+            self._estimate = None
         if self._steps % _STEPS_TO_FORGET_ONE == 0:
             # A size that was measured at a bad moment would never be tried again.
             shape, _ = self._measured.pop(stalest := next(iter(self._measured)))
@@ -76,11 +86,13 @@ class _Curve:
                 self._measured[stalest] = (shape, 0)
 
     def estimate(self) -> Estimate:
-        tiled = self._shapes(by_rows=False)
-        rows = np.full(len(tiled), math.inf)
-        if not self._on_gpu:
-            rows[2 : _MOST_BY_ROWS + 1] = self._shapes(by_rows=True)[2 : _MOST_BY_ROWS + 1]
-        return Estimate(np.minimum(tiled, rows) * self._pace, rows < tiled)
+        if self._estimate is None:
+            tiled = self._shapes(by_rows=False)
+            rows = np.full(len(tiled), math.inf)
+            if not self._on_gpu:
+                rows[2 : _MOST_BY_ROWS + 1] = self._shapes(by_rows=True)[2 : _MOST_BY_ROWS + 1]
+            self._estimate = Estimate(np.minimum(tiled, rows) * self._pace, rows < tiled)
+        return self._estimate
 
     def _shapes(self, by_rows: bool) -> NDArray[np.float64]:
         known = sorted(
@@ -89,9 +101,7 @@ class _Curve:
             if kind == by_rows or size == 1
         )
         sizes, shapes, times = (list(column) for column in zip(*known, strict=True))
-        wanted = self._sizes
-        if not by_rows:
-            wanted = np.where(wanted > 2 * _TILE, -(-wanted // _TILE) * _TILE, wanted)
+        wanted = self._sizes if by_rows else in_whole_tiles(self._sizes)
         guessed: NDArray[np.float64] = np.interp(wanted, sizes, shapes)
         growth = _GROWTH_ON_GPU if self._on_gpu else _GROWTH_ON_CPU
         guessed *= np.maximum(wanted / sizes[-1], 1) ** growth * _HOPE[0]

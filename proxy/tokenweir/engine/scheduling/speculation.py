@@ -11,7 +11,7 @@ import numpy as np
 from tokenweir.engine.drafting.draft import Draft, Source
 from tokenweir.engine.drafting.draft_model import LONGEST, DraftModel, Track
 from tokenweir.engine.drafting.lookup import EarlierReplies, Lookup, Text
-from tokenweir.engine.drafting.step_costs import Estimate, StepCosts, usual_costs
+from tokenweir.engine.drafting.step_costs import Estimate, StepCosts, in_whole_tiles, usual_costs
 from tokenweir.engine.llama.context import MOST_TOKENS_THAT_REPEAT, Context
 from tokenweir.engine.scheduling.planner import Piece
 from tokenweir.engine.scheduling.sequence import Sequence
@@ -19,7 +19,8 @@ from tokenweir.engine.scheduling.sequence import Sequence
 # Costs and chances are estimates, so a change to the plain step must promise this much more.
 _MARGIN_TO_DRAFT, _MARGIN_TO_SPLIT = 1.03, 1.1
 # A search takes tens of microseconds, which would add up over a GPU's many streams.
-_SEARCHES_A_STEP = 4
+_SEARCHES_A_STEP = 2
+_HOPELESS = 0.1
 _MODEL_DRAFT_LENGTHS = (1, 2, 3, 5, LONGEST)
 # A draft model's catching up is spread over the rest of the reply, taken to be at least this.
 _LIKELY_TOKENS_LEFT = 128
@@ -62,6 +63,9 @@ class Speculation:
         on_gpu = bool(context.model.gpus)
         self._costs = costs or StepCosts(self._most, on_gpu, context.warm_up())
         self._usual = usual_costs(self._most, on_gpu)
+        sizes = np.arange(self._most + 1)
+        #: The sizes that drafts may fill a step to. Each takes a few tries to learn.
+        self._is_round = in_whole_tiles(sizes) == sizes
         self._earlier = EarlierReplies()
         self._streams: dict[Sequence, _Stream] = {}
         self._steps = 0
@@ -95,16 +99,16 @@ class Speculation:
         ):
             return Step(pieces, {})
         is_seeded = any(each.is_seeded for each, _ in pieces)
+        threads = self._context.threads
+        costs = self._usual if is_seeded else self._costs.estimate(threads, _depth(pieces))
         drafting = [each for each, _ in pieces if self._may_draft(each)]
         most = min(self._most, MOST_TOKENS_THAT_REPEAT) if is_seeded else self._most
-        drafts = self._look_up(drafting, max(0, most - size))
-        if size == 1 and not drafts and not self._model:
-            return Step(pieces, {})
-        costs = (
-            self._usual
-            if is_seeded
-            else self._costs.estimate(self._context.threads, _depth(pieces))
-        )
+        drafts: dict[Sequence, Draft] = {}
+        if most > size:
+            # A drafted token must at least earn its share of the cheapest larger step.
+            added = costs.seconds[size + 1 : most + 1] / costs.seconds[size] - 1
+            least_chance = len(pieces) * (added / np.arange(1, len(added) + 1)).min()
+            drafts = self._look_up(drafting, most - size, max(_HOPELESS, least_chance))
         to_beat = len(pieces) / costs.seconds[size] * _MARGIN_TO_DRAFT
         best = self._choose(drafts, len(pieces), size, costs, to_beat)
         if self._model and not is_seeded:
@@ -121,7 +125,9 @@ class Speculation:
         # A recurrent state goes back to before a wrong draft, and must get past that point first.
         return self._drafts and (self._can_cut or sequence.lane.pending == 1)
 
-    def _look_up(self, sequences: list[Sequence], room: int) -> dict[Sequence, Draft]:
+    def _look_up(
+        self, sequences: list[Sequence], room: int, least_chance: float
+    ) -> dict[Sequence, Draft]:
         streams = [self._streams[each] for each in sequences]
         searching = [each for each in streams if each.lookup.follow()]
         for stream in sorted(searching, key=lambda each: each.searched_at)[:_SEARCHES_A_STEP]:
@@ -131,7 +137,7 @@ class Speculation:
         return {
             sequence: draft
             for sequence, stream in zip(sequences, streams, strict=True)
-            if (draft := stream.lookup.draft(min(room, sequence.room_to_draft), ends)).tokens
+            if (draft := stream.lookup.draft(min(room, sequence.room_to_draft), least_chance, ends))
         }
 
     def _choose(
@@ -144,6 +150,8 @@ class Speculation:
         drafting_seconds: float = 0,
     ) -> _Choice:
         """The likeliest tokens of all drafts go first, for as long as they raise the rate."""
+        if not drafts:
+            return _Choice(to_beat, {})
         owners = [sequence for sequence, draft in drafts.items() for _ in draft.chances]
         chances = np.array([chance for draft in drafts.values() for chance in draft.chances])
         order = np.argsort(-chances, kind="stable")[: self._most - size]
@@ -156,7 +164,7 @@ class Speculation:
             wrong = 1 - chances[order]
             again = np.minimum(tokens.astype(int) + 1, self._most)
             tokens, seconds = tokens + wrong * streams, seconds + wrong * costs.seconds[again]
-        rates = tokens / seconds
+        rates = tokens / seconds * self._is_round[size + 1 : size + 1 + len(order)]
         if rates[last := int(rates.argmax())] <= to_beat:
             return _Choice(to_beat, {})
         return _Choice(rates[last], collections.Counter(owners[at] for at in order[: last + 1]))

@@ -17,7 +17,7 @@ from tokenweir.engine.scheduling.planner import Piece
 from tokenweir.engine.scheduling.sequence import Sequence
 
 # Costs and chances are estimates, so a change to the plain step must promise this much more.
-_MARGIN_TO_DRAFT, _MARGIN_TO_SPLIT = 1.03, 1.1
+_MARGIN = 1.03
 # A search takes tens of microseconds, which would add up over a GPU's many streams.
 _SEARCHES_A_STEP = 2
 _HOPELESS = 0.1
@@ -109,14 +109,18 @@ class Speculation:
             added = costs.seconds[size + 1 : most + 1] / costs.seconds[size] - 1
             least_chance = len(pieces) * (added / np.arange(1, len(added) + 1)).min()
             drafts = self._look_up(drafting, most - size, max(_HOPELESS, least_chance))
-        to_beat = len(pieces) / costs.seconds[size] * _MARGIN_TO_DRAFT
+        at_once, rate = len(pieces), len(pieces) / costs.seconds[size]
+        if size == len(pieces) > 1 and not is_seeded:
+            rates = np.arange(size) / costs.seconds[:size]
+            if rates.max() > rate * _MARGIN:
+                at_once, rate = int(rates.argmax()), rates.max()
+        to_beat = rate * _MARGIN
         best = self._choose(drafts, len(pieces), size, costs, to_beat)
         if self._model and not is_seeded:
             best = self._add_model_drafts(drafting, drafts, len(pieces), size, costs, best)
         drafts = {each: drafts[each].first(count) for each, count in best.counts.items()}
-        if not drafts and size == len(pieces) > 1 and not is_seeded:
-            pieces = self._quickest_share(pieces, costs)
-            size = len(pieces)
+        if not drafts and at_once < len(pieces):
+            pieces, size = self._take_turns(pieces, at_once), at_once
         return Step(pieces, drafts, bool(costs.by_rows[size + sum(best.counts.values())]))
 
     def _may_draft(self, sequence: Sequence) -> bool:
@@ -210,14 +214,11 @@ class Speculation:
         drafts.update(zip(tracks, made, strict=True))
         return best
 
-    def _quickest_share(self, streams: list[Piece], costs: Estimate) -> list[Piece]:
-        """Where fewer streams in a step give more tokens a second, they take turns."""
-        rates = np.arange(len(streams) + 1) / costs.seconds[: len(streams) + 1]
-        rates[-1] *= _MARGIN_TO_SPLIT
-        if (count := int(rates.argmax())) < len(streams):
-            streams = sorted(streams, key=lambda each: self._streams[each[0]].stepped_at)[:count]
-            for sequence, _ in streams:
-                self._streams[sequence].stepped_at = self._steps
+    def _take_turns(self, streams: list[Piece], count: int) -> list[Piece]:
+        """For where fewer streams in a step give more tokens a second."""
+        streams = sorted(streams, key=lambda each: self._streams[each[0]].stepped_at)[:count]
+        for sequence, _ in streams:
+            self._streams[sequence].stepped_at = self._steps
         return streams
 
     def note_step(self, step: Step, size: int, seconds: float) -> None:

@@ -129,8 +129,9 @@ class Books:
         try:
             recorded, is_current = await self._recorded(wanted) if wanted else ({}, False)
             await asyncio.gather(*(meter.tell(self.store) for meter in wanted))
-            for meter in wanted:
-                meter.learn(recorded.get(meter.name, 0), is_current)
+            await asyncio.gather(
+                *(each.learn(recorded.get(each.name, 0), is_current, self.store) for each in wanted)
+            )
         finally:
             for meter in wanted:
                 meter.is_wanted, meter.checked_at = False, time.monotonic()

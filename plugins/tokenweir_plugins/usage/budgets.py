@@ -7,6 +7,7 @@ when other machines write to it, and each worker keeps that difference as an off
 
 import asyncio
 import collections
+import contextlib
 import datetime
 import math
 import random
@@ -37,6 +38,7 @@ class Meter:
     def __init__(self, ledger: str, key: str, unit: Unit, period: tuple[int, int]) -> None:
         self.key, self.unit, self.period = key, unit, period
         self.name = f"{ledger}/{unit}/{period[0]}-{period[1]}/{key}"
+        self._lifetime = period[1] - period[0] + _DAY
         self.offset = 0.0
         self._differences: collections.deque[float] = collections.deque(maxlen=10)
         #: Whether the offset has been worked out, or at least tried for.
@@ -59,14 +61,24 @@ class Meter:
         """Add this worker's use to the store, and learn the others'."""
         amount, self.untold_use = self.untold_use, 0.0
         self.counted += amount
-        lifetime = self.period[1] - self.period[0] + _DAY
-        self.counted = await store.incr(f"used/{self.name}", amount, lifetime)
+        self.counted = await store.incr(f"used/{self.name}", amount, self._lifetime)
 
-    def learn(self, recorded: float, is_current: bool) -> None:
-        """Use reaches the store before the database, so a large difference is the truer one."""
+    async def learn(self, recorded: float, is_current: bool, store: Store) -> None:
+        """Use reaches the store before the database, so a large difference is the truer one.
+
+        For the same reason, a worker that comes later would find too small a difference. It starts
+        from the offset that the others have.
+        """
+        name, before, is_new = f"offset/{self.name}", self.offset, not self._differences
         difference = max(0.0, recorded - self.counted)
         self._differences.append(difference if is_current else max(difference, self.offset))
         self.offset = max(self._differences)
+        with contextlib.suppress(Reject):  # Redis is down.
+            if is_new:
+                self._differences.append(before := await store.get(name) or 0.0)
+                self.offset = max(self._differences)
+            if self.offset != before:
+                await store.set(name, self.offset, self._lifetime)
 
 
 @dataclass(slots=True)

@@ -190,3 +190,16 @@ async def test_a_further_request_stops_waiting_once_its_parent_is_let_in(
     first = asyncio.create_task(client.chat())
     await eventually(lambda: upstream.requests)
     assert [(await each).status for each in (client.chat(user="asks"), first)] == [200, 200]
+
+
+async def test_a_worker_that_joins_before_the_database_catches_up_knows_all_spending(metered):
+    await metered(budgets=tokens(30))
+    (store,) = [each.store for each in books.Books._open.values()]
+    period = period_at(time.time(), "month", datetime.UTC)
+    first, second = (budgets.Meter("ledger", "team-a", "tokens", period) for _ in range(2))
+    await first.learn(20, True, store)
+    first.untold_use = 5
+    await first.tell(store)
+    await second.tell(store)
+    await second.learn(20, True, store)
+    assert (first.spent, second.spent) == (25, 25)

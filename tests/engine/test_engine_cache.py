@@ -116,7 +116,8 @@ async def test_a_salt_in_nvext_cannot_replace_the_one_at_the_root(odd_engine):
 
 
 async def test_the_stalest_tokens_go_first(odd_engine):
-    client = await odd_engine(context=512, cache_tokens=512)
+    # On a slow machine, host memory would bring them back.
+    client = await odd_engine(context=512, cache_tokens=512, host_cache_mib=0)
     for seed in (1, 2, 1, 3):
         await complete(client, words(200, seed), max_tokens=1)
     assert cached(await complete(client, words(200, 1), max_tokens=1)) == 199

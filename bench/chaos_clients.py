@@ -86,7 +86,8 @@ class Clients:
 
     async def stalling(self, _):
         """Asks for more than the sockets' buffers hold, and does not read it."""
-        body = _body("x" * 2**18, 80, True) | {"messages": [{"role": "user", "content": "hi"}]}
+        # Linux lets the two grow to 36 MiB on a connection that has been read quickly before.
+        body = _body("x" * 2**19, 80, True) | {"messages": [{"role": "user", "content": "hi"}]}
         async with self._post("stalling", json=body) as response:
             await asyncio.sleep(20 + SEND_TIMEOUT)
             try:

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ class _Stream:
 class _Choice(NamedTuple):
     tokens_a_second: float
     #: How many tokens of each draft to check.
-    counts: dict[Sequence, int] = field(default_factory=dict)
+    counts: dict[Sequence, int]
 
 
 class Speculation:
@@ -104,7 +104,7 @@ class Speculation:
         drafting = [each for each, _ in pieces if self._may_draft(each)]
         most = min(self._most, MOST_TOKENS_THAT_REPEAT) if is_seeded else self._most
         drafts: dict[Sequence, Draft] = {}
-        if most > size:
+        if drafting and most > size:
             # A drafted token must at least earn its share of the cheapest larger step.
             added = costs.seconds[size + 1 : most + 1] / costs.seconds[size] - 1
             least_chance = len(pieces) * (added / np.arange(1, len(added) + 1)).min()

@@ -41,6 +41,9 @@ class DirectResponse:
             sent.setdefault(hdrs.CONNECTION, "close")
         self.head = headers.head(opening, sent)
 
+    def force_close(self) -> None:
+        self.keep_alive = False
+
     async def prepare(self, request: web.BaseRequest) -> None:
         """aiohttp calls this and `write_eof` on whatever a handler returns."""
 

@@ -7,7 +7,6 @@ import socket
 import struct
 import sys
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -36,6 +35,8 @@ class Connection(web.RequestHandler):
     send_timeout: float
     #: In place of aiohttp's property, since it is read for every token.
     writing_paused = False
+    #: Whether the proxy is stopping, so that no request may follow the present one.
+    is_last = False
     _send_timer: asyncio.TimerHandle | None = None
 
     def pause_writing(self) -> None:
@@ -99,7 +100,7 @@ class HttpServer(web.Server):
 
     def __init__(self, handler: Handler, config: Config) -> None:
         super().__init__(handler, handler_cancellation=True)
-        self._timeouts = config.timeouts
+        self.timeouts = config.timeouts
 
     def __call__(self) -> Connection:
         connection = self.connection_class(
@@ -109,22 +110,16 @@ class HttpServer(web.Server):
             auto_decompress=False,
             logger=_http_log,
             # This also ends a connection whose headers never finish.
-            keepalive_timeout=self._timeouts.request,
+            keepalive_timeout=self.timeouts.request,
             max_line_size=headers.MAX_LINE,
             max_field_size=headers.MAX_LINE,
         )
-        connection.send_timeout = self._timeouts.send
+        connection.send_timeout = self.timeouts.send
         return connection
 
 
 def http_server(handler: Handler, config: Config) -> web.Server:
     return HttpServer(handler, config)
-
-
-def limit_sending(request: web.BaseRequest, seconds: float) -> None:
-    """For each request, since a connection may be older than the config."""
-    connection: Any = request.protocol
-    connection.send_timeout = seconds
 
 
 def reset(transport: asyncio.Transport) -> None:

@@ -110,7 +110,8 @@ class Responder:
         """A `DirectResponse`, or None for the rare reply that is left to aiohttp."""
         if (request := self.request) is not self.connection or not may_be_direct(request, status):
             return None
-        direct: Any = DirectResponse(status, self._with_added(sent), body, request.keep_alive)
+        is_kept = request.keep_alive and not request.protocol.is_last  # type: ignore[attr-defined]
+        direct: Any = DirectResponse(status, self._with_added(sent), body, is_kept)
         self._begun = direct
         return direct
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Self
+from typing import Any, Self
 
 from aiohttp import web
 
@@ -14,7 +14,6 @@ from tokenweir.backends.router import Router
 from tokenweir.config.model import Config
 from tokenweir.core import caller
 from tokenweir.pipeline import origins
-from tokenweir.pipeline.client_connection import limit_sending
 from tokenweir.pipeline.handler import RequestHandler
 from tokenweir.pipeline.route_handler import RouteHandler
 from tokenweir.pipeline.services import Services
@@ -76,7 +75,8 @@ class App:
                 each.cut_short()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        limit_sending(request, self.config.timeouts.send)
+        connection: Any = request.protocol
+        connection.send_timeout = self.config.timeouts.send  # It may be older than the config.
         target = classify(request.method, request.rel_url.raw_path)
         if request.method == "OPTIONS" and (allowed := origins.preflight(self.config, request)):
             return allowed
@@ -91,9 +91,12 @@ class App:
             handler = RequestHandler(self.config, self.router, self.services, request, target)
         self._under_way.add(work := handler or asyncio.current_task())
         try:
-            return await (handler.run() if handler else self._report(request, target))
+            response = await (handler.run() if handler else self._report(request, target))
         finally:
             self._under_way.remove(work)
+        if connection.is_last:
+            response.force_close()
+        return response
 
     async def _report(self, request: web.BaseRequest, target: Target) -> web.Response:
         sent = {"Content-Type": "application/json"}

@@ -4,6 +4,7 @@ At the first request that is not plain, aiohttp takes over for the rest of the c
 """
 
 import asyncio
+import contextlib
 import contextvars
 import math
 from typing import Any
@@ -23,11 +24,11 @@ _LINGER = 10.0
 class PlainConnection(Connection):
     handler: Handler
     is_plain = True
-    _serving: asyncio.Task[None] | None = None
+    #: The task of the request that is being served, or that aiohttp last served.
+    serving: asyncio.Task[Any] | None = None
     #: The body that is arriving, and how much of it is still to come.
     _arriving: StreamReader | None = None
     _missing = 0
-    _is_last = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -46,9 +47,8 @@ class PlainConnection(Connection):
         self.idle.close()
         del self._heads  # It refers back to this, as does a body that is still arriving.
         self._arriving = None
-        if self._serving is not None:
-            self._serving.cancel()
-            self._serving = None
+        if self.is_plain and self.serving is not None:
+            self.serving.cancel()
 
     def data_received(self, data: bytes) -> None:
         if not self.is_plain:
@@ -56,8 +56,8 @@ class PlainConnection(Connection):
         if not data or self.transport is None:
             return None
         start = 0
-        if self._serving is None:
-            if self._is_last:
+        if self.serving is None:
+            if self.is_last:
                 return None
             if (found := self._heads.read(data)) is None:
                 self.is_plain = False
@@ -69,7 +69,7 @@ class PlainConnection(Connection):
             else:
                 request.content = StreamReader(self, LARGEST_BODY, loop=self._event_loop)
                 self._arriving, self._missing = request.content, length
-            self._serving = self._event_loop.create_task(
+            self.serving = self._event_loop.create_task(
                 self._serve(request), context=self._context.copy()
             )
         if self._arriving is not None:
@@ -103,8 +103,8 @@ class PlainConnection(Connection):
         except Exception:
             self.log_exception("Unhandled exception")
         finally:
-            self._serving = None
-            if self._is_last or not is_kept:
+            self.serving = None
+            if self.is_last or not is_kept:
                 self.force_close()
         self.idle.set(self.keepalive_timeout)
         if self._early and self.transport is not None:
@@ -112,17 +112,18 @@ class PlainConnection(Connection):
             self.transport.resume_reading()
             self.data_received(early)
 
-    def close(self) -> None:
-        self._is_last = True
-        super().close()
-
     async def shutdown(self, timeout: float | None = 15.0) -> None:
-        """Like aiohttp, wait twice as long as `timeout` before a request is cancelled."""
-        self._is_last = True
-        if (serving := self._serving) is not None:
-            await asyncio.wait([serving], timeout=timeout and 2 * timeout)
-            serving.cancel()
-        await super().shutdown(timeout)
+        """Let the present request end first, since aiohttp's shutdown stops reading its body."""
+        self.is_last = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                if self.serving is not None:
+                    await asyncio.wait([self.serving])
+                self.close()
+                await super().shutdown(None)
+        if self.serving is not None:
+            self.serving.cancel()
+        self.force_close()
 
 
 class PlainServer(HttpServer):
@@ -137,8 +138,17 @@ class PlainServer(HttpServer):
         connection.handler = self._handler
         return connection  # type: ignore[no-any-return]
 
+    def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
+        """A connection stays listed until its request has ended, so that a shutdown waits."""
+        if handler.serving is None or handler.serving.done():
+            handler.serving = None
+            super().connection_lost(handler, exc)
+        else:
+            handler.serving.add_done_callback(lambda _: self.connection_lost(handler, exc))
+
     async def _take_over(self, request: web.BaseRequest) -> web.StreamResponse:
         """Once aiohttp has a request, it also times the waits for further ones."""
         connection: Any = request.protocol
         connection.idle.close()
+        connection.serving = asyncio.current_task()
         return await self._handler(request)

@@ -95,6 +95,7 @@ class Server:
             return
         if is_accepted:
             retired, self.app = self.app, retired
+            self._http.timeouts = self.app.config.timeouts
         self._retire(retired)
         if is_accepted and self._tls is not None:
             self.app.config.listen.tls(self._tls)
@@ -126,9 +127,7 @@ class Server:
         try:
             # Let the requests that have just arrived begin.
             await asyncio.sleep(0)
-            self._http.pre_shutdown()
-            # aiohttp waits this long twice before it cancels a handler.
-            await self._http.shutdown((grace + _LAST_WORDS) / 2)
+            await self._http.shutdown(grace + _LAST_WORDS)
             await asyncio.gather(*self._retiring.values(), return_exceptions=True)
         finally:
             timer.cancel()

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import os
+import re
 import signal
 import threading
 from urllib.parse import quote
@@ -143,16 +144,38 @@ async def test_a_key_is_masked_in_json_within_json_and_in_a_url(inspected):
     assert await page.matches("secret") == []
 
 
-async def test_a_key_is_masked_where_a_stream_has_not_reached_its_end(inspected, upstream):
+@pytest.mark.parametrize("rest", ["RET-of-the-back", "RET-", "R"])
+async def test_a_key_is_masked_where_a_stream_has_not_reached_its_end(inspected, upstream, rest):
     client, page = await inspected(backend={"api_key": "SECRET-of-the-backend"})
-    upstream.streams(text("It is SEC"), text("RET-of-the-back"), cut := asyncio.Event(), CUT)
+    upstream.streams(text("It is SEC"), text(rest), cut := asyncio.Event(), CUT)
     streaming = asyncio.create_task(client.stream())
     await eventually(lambda: upstream.requests)
-    running = await until(page.trace, lambda found: len(found["tokens_out"]) == 2)
+    shown = [await until(page.trace, lambda found: len(found["tokens_out"]) == 2)]
+    shown += [await page.trace(view="conversation"), await page.rows()]
     cut.set()
     await streaming
-    assert "SEC" not in json.dumps([running, await page.trace()])
-    assert await page.matches("secret") == []
+    shown += [await page.trace(), await page.trace(view="conversation"), await page.rows()]
+    assert "It is •" in str(shown) and "SEC" not in str(shown)
+    assert await page.matches('"is sec"') == []
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
+async def test_the_start_of_a_key_is_masked_at_a_token_limit_but_not_at_a_proper_end(
+    inspected, upstream, path, stream
+):
+    client, page = await inspected(backend={"api_key": "SECRET-of-the-backend", "apis": ["chat"]})
+    for reason, expected in (("length", {"•••"}), ("stop", {"SEC"})):
+        if stream:
+            upstream.streams(ROLE, text("Ask the S"), text("EC"), chunk({}, reason), DONE)
+        else:
+            reply = completion("Ask the SEC")
+            reply["choices"][0]["finish_reason"] = reason
+            upstream.replies(reply)
+        body = {"model": "m", "input": "hi"} if "responses" in path else REQUEST | {"max_tokens": 4}
+        assert (await client.post(path, body | {"stream": stream})).status == 200
+        shown = [await page.trace(), await page.trace(view="conversation"), await page.rows()]
+        assert set(re.findall("Ask the (SEC|•••)", str(shown[:2] + shown[2][:1]))) == expected
 
 
 async def test_a_draft_says_that_an_edit_would_spoil_a_binary_body(inspected):

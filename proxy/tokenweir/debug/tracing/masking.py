@@ -59,6 +59,8 @@ class Masker:
         # Longest first, in case one holds another.
         self._secrets = sorted(set(secrets), key=len, reverse=True)
         self._may_learn = _MOST_LEARNT
+        #: Texts that break off in what may be a secret, and how many characters of it they have.
+        self._endings: dict[str, int] = {}
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -95,13 +97,22 @@ class Masker:
             if is_credential_field(name):
                 self.credential(value)
 
-    def learn_ending(self, text: str) -> None:
-        """A stream that is still coming, or was cut off, may end with most of a secret."""
+    def learn_ending(self, text: str, is_unfinished: bool) -> None:
+        """A text may end with the start of a secret.
+
+        A few such characters are often just the end of a word. So they are masked only in a text
+        that is still coming or was cut off, and only there at its end.
+        """
         for secret in self._secrets:
-            start, at = secret[:_SHORTEST_GUESSED], max(len(text) - len(secret), 0) - 1
-            while (at := text.find(start, at + 1)) >= 0:
-                if secret.startswith(text[at:]):
-                    self.credential(text[at:])
+            at = max(len(text) - len(secret), 0) - 1
+            while (at := text.find(secret[:1], at + 1)) >= 0:
+                if not secret.startswith(start := text[at:]):
+                    continue
+                if len(start) >= _SHORTEST_GUESSED:
+                    self.credential(start)
+                elif is_unfinished and start != secret:
+                    self._endings[text] = max(len(start), self._endings.get(text, 0))
+                break
 
     def header(self, name: str, value: str) -> str:
         return self.credential(value) if is_credential(name) else self.url(value)
@@ -115,6 +126,8 @@ class Masker:
         return self.text(_PARAMETER.sub(masked, _LOGIN.sub(f"{MASK}@", url)))
 
     def text(self, text: str) -> str:
+        if self._endings and text in self._endings:
+            return self.pieces([text])[0]
         if not self._secrets or len(text) < len(self._secrets[-1]):
             return text
         for secret in self._secrets:
@@ -126,6 +139,8 @@ class Masker:
         masked = whole = "".join(pieces)
         for secret in self._secrets:
             masked = masked.replace(secret, MASK[0] * len(secret))
+        if hidden := self._endings.get(whole):
+            masked = masked[:-hidden] + MASK[0] * hidden
         if masked == whole:
             return pieces
         ends = itertools.accumulate(map(len, pieces), initial=0)

@@ -8,6 +8,8 @@ import collections
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from tokenweir.apis.content import choices_of
+from tokenweir.apis.texts import reply_texts
 from tokenweir.apis.usage import as_object
 from tokenweir.debug.tracing.display import masked, parsed
 from tokenweir.debug.tracing.masking import Masker
@@ -17,6 +19,11 @@ from tokenweir.text.prefixes import Served
 
 #: What is known of a client's body. Of a `start` there is more, which was not recorded.
 BodyKind = Literal["none", "unread", "json", "other", "start"]
+# How chat, Messages, llama.cpp and Responses say that the model itself ended its text.
+_OWN_ENDS = (
+    *("stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence"),
+    *("eos", "word", "completed"),
+)
 
 
 class Snapshot(NamedTuple):
@@ -151,7 +158,22 @@ class Recording:
         masked(self.json, masker)
         if self.body_kind in ("other", "start"):
             masker.learn_fields(self.request.body.decode(errors="replace"))
-        for said in filter(None, (self.said_in, self.said_out)):
-            for text in said.texts().values():
-                masker.learn_ending(text)
+        self._teach_endings(masker)
         return masker
+
+    def _teach_endings(self, masker: Masker) -> None:
+        replies = [as_object(parsed(body)) for body in {self.received, self.reply}]
+        is_unfinished = not all(map(_is_finished, replies))
+        between_plugins = [note.stream.after for note in self.notes if note.stream]
+        for said in filter(None, (self.said_in, self.said_out, *between_plugins)):
+            for text in said.texts().values():
+                masker.learn_ending(text, is_unfinished or said.is_full)
+        for reply in replies:
+            for each in reply_texts(reply):
+                masker.learn_ending(each.value, not _is_finished(reply))
+
+
+def _is_finished(reply: dict[str, Any]) -> bool:
+    ends = [choice.get("finish_reason") for choice in choices_of(reply)]
+    ends = ends or [reply.get("stop_reason") or reply.get("stop_type") or reply.get("status")]
+    return all(end in _OWN_ENDS for end in ends)

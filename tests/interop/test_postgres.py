@@ -15,7 +15,15 @@ from running_command import says
 from servers import TOKENWEIR, free_port
 from test_redis import redis  # noqa: F401 (a fixture)
 from tokenweir.util.errors import StartupError
-from usage_kit import AS_A, KEYS, metered, quick, rows_in, slow_hundreds  # noqa: F401 (fixtures)
+from usage_kit import (  # noqa: F401 (fixtures)
+    AS_A,
+    KEYS,
+    check_unfinished_rows,
+    metered,
+    quick,
+    rows_in,
+    slow_hundreds,
+)
 
 # PostgreSQL refuses to run as root.
 AS_USER = ["unshare", "--map-user=1000"] if os.geteuid() == 0 else []
@@ -92,6 +100,10 @@ def config(postgres, limit, **more):
 
 async def statuses(run, count, **fields):
     return [each.status for each in await run.fresh(count, headers=AS_A, **fields)]
+
+
+async def test_an_unfinished_row_is_replaced_once_in_any_order(postgres):
+    await check_unfinished_rows(postgres.url, postgres.data)
 
 
 async def test_two_machines_share_rows_and_a_budget(serve, postgres, tmp_path):

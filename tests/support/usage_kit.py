@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 
 import pytest
@@ -63,3 +64,19 @@ async def rows_in(where, count, folder=None):
             if len(found) >= count:
                 return sorted(map(Row._make, found))
             await asyncio.sleep(0.02)
+
+
+async def check_unfinished_rows(where, folder=None):
+    """A batch that waited in the spool may come late, or twice."""
+    orders = list(itertools.product((0, 1), repeat=3))[1:]
+    with database_at(where, folder) as database:
+        for order in orders:
+            whole = row(5000, tokens=(9, 4, 500), cost=2.0)
+            begun = row(5000, tokens=(12, 0, 0), outcome="unfinished", id=whole.id)
+            for is_whole in order:
+                database.add([whole if is_whole else begun])
+        count = len(orders)
+        expected = tuple(count * each for each in (1, 0, 9, 4, 500, 2.0, 0))
+        for start, end in ((0, 86400), (3600, 7200), (5000, 5001)):
+            assert database.totals(start, end) == {(): expected}
+    assert [each.outcome for each in await rows_in(where, count, folder)] == ["ok"] * count

@@ -15,7 +15,7 @@ from tokenweir import Charge, ConfigPath, Exchange, KeyName, Reject, Reply, Stor
 from tokenweir_plugins.usage.books import Books
 from tokenweir_plugins.usage.budgets import Hold, Limit, Meter
 from tokenweir_plugins.usage.connections import Address
-from tokenweir_plugins.usage.database import Row
+from tokenweir_plugins.usage.database import UNFINISHED, Row
 from tokenweir_plugins.usage.options import Budget, Price, for_name
 from tokenweir_plugins.usage.page import Page
 
@@ -107,6 +107,9 @@ class Usage:
     async def _admit(self, exchange: Exchange, key: str, limits: list[Limit], tab: _Tab) -> None:
         books, most = self._books, Charge.at_most(exchange, _UNLIMITED_OUTPUT)
         most.output_tokens = min(most.output_tokens, _MOST_TOKENS)
+        root = exchange
+        while root.parent:
+            root = root.parent
         for limit in limits:
             if limit.unit == "tokens":
                 amount: float = most.input_tokens + most.output_tokens
@@ -122,7 +125,8 @@ class Usage:
             if self._is_held(exchange, meter):
                 limit.check(meter)
                 continue
-            tab.holds.append(hold := Hold(meter, min(amount, limit.amount)))
+            family = root.state.setdefault(meter, set())
+            tab.holds.append(hold := Hold(meter, min(amount, limit.amount), family))
             if not hold.take_quietly(limit):
                 is_covered = functools.partial(self._is_held, exchange.parent, meter)
                 await hold.take(limit, books.store, is_covered)
@@ -171,23 +175,17 @@ class Usage:
     def _record_later(
         self, about: tuple[Any, ...], price: Price | None, known: Charge, holds: list[Hold]
     ) -> None:
-        books, final = self._books, known.final
-        assert final is not None
+        """It gets a row at once, which a kill cannot lose, and its true counts when it ends."""
+        books, row = self._books, _row(about, price, known)
+        books.record_background(unfinished := row._replace(outcome=UNFINISHED, estimated=1))
 
-        def record(_: object = None) -> None:
-            if record in books.unfinished:
-                books.unfinished.remove(record)
-                books.record(
-                    _row(
-                        about,
-                        price,
-                        final.result() if final.done() and not final.cancelled() else known,
-                    )
-                )
-                books.released += [hold for hold in holds if not hold.release_quietly()]
+        def record(final: asyncio.Future[Charge]) -> None:
+            whole = row if final.cancelled() else _row(about, price, final.result())
+            books.record_background(whole._replace(time_ms=row.time_ms), unfinished)
+            books.released += [hold for hold in holds if not hold.release_quietly()]
 
-        books.unfinished.add(record)
-        final.add_done_callback(record)
+        assert known.final is not None
+        known.final.add_done_callback(record)
 
     async def _release(self, holds: list[Hold]) -> None:
         for hold in holds:

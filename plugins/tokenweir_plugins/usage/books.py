@@ -29,9 +29,7 @@ class Books:
 
     def __init__(self, address: Address, folder: Path, name: object) -> None:
         self.ledger = Ledger(address, folder)
-        #: For each response that runs on in the background, what records it as far as is known.
-        self.unfinished: set[Callable[[], None]] = set()
-        #: The holds of those that have ended, for the next sync to release.
+        #: The holds of background responses that have ended, for the next sync to release.
         self.released: list[Hold] = []
         #: What gives a key's limits, for each entry of the config that is starting.
         self.starting: list[Callable[[str], list[Limit] | None]] = []
@@ -68,8 +66,6 @@ class Books:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
-        for record in list(self.unfinished):
-            record()
         try:
             await self._flush()
             await self._note_spent()
@@ -101,10 +97,19 @@ class Books:
 
     def record(self, row: Row) -> None:
         self.ledger.add(row)
+        self._count(row, 1)
+
+    def record_background(self, row: Row, replaced: Row | None = None) -> None:
+        self.ledger.add_alone(row)
+        self._count(row, 1)
+        if replaced:
+            self._count(replaced, -1)
+
+    def _count(self, row: Row, sign: int) -> None:
         for meter in self._meters.get(row.key_name, ()):
             if meter.period[0] <= row.time_ms / 1000 < meter.period[1]:
                 tokens = row.input_tokens + row.output_tokens
-                meter.untold_use += tokens if meter.unit == "tokens" else row.cost or 0
+                meter.untold_use += sign * (tokens if meter.unit == "tokens" else row.cost or 0)
 
     @property
     def _every_meter(self) -> list[Meter]:

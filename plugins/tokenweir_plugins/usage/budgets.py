@@ -118,10 +118,11 @@ class Limit:
 class Hold:
     """The most that a running request is expected to use, which counts until it has ended."""
 
-    __slots__ = ("_counter", "_is_untold", "amount", "meter")
+    __slots__ = ("_counter", "_family", "_is_untold", "amount", "meter")
 
-    def __init__(self, meter: Meter, amount: float) -> None:
-        self.meter, self.amount = meter, amount
+    def __init__(self, meter: Meter, amount: float, family: set["Hold"]) -> None:
+        """`family` has the granted holds of one client's request and its further requests."""
+        self.meter, self.amount, self._family = meter, amount, family
         self._counter: str | None = None
         self._is_untold = False
 
@@ -132,6 +133,7 @@ class Hold:
         if untold < (limit.amount - meter.spent) * _UNTOLD_SHARE:
             meter.untold_holds += self.amount
             self._is_untold = True
+            self._family.add(self)
         return self._is_untold
 
     async def take(self, limit: Limit, store: Store, is_covered: Callable[[], bool]) -> None:
@@ -139,7 +141,7 @@ class Hold:
         meter, pause, began = self.meter, 0.01, time.monotonic()
         while True:
             limit.check(meter)
-            span = int(time.time() // _HOLD_SPAN)
+            span, own = int(time.time() // _HOLD_SPAN), self._family.copy()
             # Noted first, so that it is released if the client hangs up during the call.
             self._counter = f"held/{span}/{meter.name}"
             held = await store.incr(self._counter, self.amount, 3 * _HOLD_SPAN) - self.amount
@@ -147,7 +149,10 @@ class Hold:
             # After the holds, since a request that ends adds its use before it drops its hold.
             await meter.tell(store)
             limit.check(meter)
+            # A client's request does not wait for itself, however many further ones it makes.
+            held -= sum(each.amount for each in own & self._family)
             if meter.spent + held + meter.untold_holds < limit.amount:
+                self._family.add(self)
                 return
             await self.release(store)
             if is_covered():
@@ -163,6 +168,7 @@ class Hold:
 
     def release_quietly(self) -> bool:
         """Whether nothing is left for `release` to do."""
+        self._family.discard(self)
         if self._is_untold:
             self._is_untold = False
             self.meter.untold_holds -= self.amount

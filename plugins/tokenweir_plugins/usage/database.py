@@ -12,6 +12,8 @@ FORMAT = 1
 #: Totals are kept by the day and by the hour of UTC, so they suit any time zone.
 _SPANS = (86400, 3600)
 _MILLI = 1000
+#: The outcome of a background response, until a row with the same time and id replaces its row.
+UNFINISHED = "unfinished"
 
 
 class Row(NamedTuple):
@@ -121,22 +123,21 @@ class Database:
             )
 
     def add(self, batch: Sequence[Row]) -> None:
-        """Adding the same batch again does nothing, so one whose fate is unknown can be resent."""
+        """Adding the same batch again does nothing, so one whose fate is unknown can be resent.
+
+        An unfinished row and its replacement must each be a batch alone. Either may come first.
+        """
         with self._connected() as connection, connection.transaction():
             self._check_format(connection)  # Another machine may have upgraded it.
-            found = "SELECT 1 FROM usage_requests WHERE time_ms = ? AND id = ?"
-            if connection.run(found, batch[0][:2]):
-                return
+            same, first = "FROM usage_requests WHERE time_ms = ? AND id = ?", batch[0]
+            for found in map(Row._make, connection.run(f"SELECT * {same}", first[:2])):
+                if found.outcome != UNFINISHED or first.outcome == UNFINISHED:
+                    return
+                connection.run(f"DELETE {same}", first[:2])
+                totals = _totals_of([found])
+                _add_totals(connection, [(*each[:4], *(-n for n in each[4:])) for each in totals])
             connection.insert("usage_requests", batch)
-            totals = _totals_of(batch)
-            for start in range(0, len(totals), _TOTALS_A_STATEMENT):
-                some = totals[start : start + _TOTALS_A_STATEMENT]
-                places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-                connection.run(
-                    f"INSERT INTO usage_totals VALUES {places} "
-                    f"ON CONFLICT (span, start, key_name, model) DO UPDATE SET {_ADD}",
-                    [value for row in some for value in row],
-                )
+            _add_totals(connection, _totals_of(batch))
 
     def totals(
         self, start: int, end: int, by: Sequence[str] = (), key: str | None = None
@@ -168,6 +169,17 @@ class Database:
         with self._connected() as connection:
             start: int | None = connection.run(first, [span, after - span])[0][0]
         return start
+
+
+def _add_totals(connection: Connection, totals: list[tuple[Any, ...]]) -> None:
+    for start in range(0, len(totals), _TOTALS_A_STATEMENT):
+        some = totals[start : start + _TOTALS_A_STATEMENT]
+        places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        connection.run(
+            f"INSERT INTO usage_totals VALUES {places} "
+            f"ON CONFLICT (span, start, key_name, model) DO UPDATE SET {_ADD}",
+            [value for row in some for value in row],
+        )
 
 
 def _totals_of(batch: Sequence[Row]) -> list[tuple[Any, ...]]:

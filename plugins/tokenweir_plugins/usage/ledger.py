@@ -97,6 +97,11 @@ class Ledger:
             self._lost.inc()
             self._complain("memory", "usage: the buffer is full, so rows are being lost")
 
+    def add_alone(self, row: Row) -> None:
+        self.end_batch()
+        self.add(row)
+        self.end_batch()
+
     def end_batch(self) -> None:
         if self._rows:
             self._batches.append(self._rows)

@@ -115,6 +115,40 @@ async def test_a_further_request_does_not_wait_for_its_parent(metered, plugin):
     assert await statuses(client, 3) == [200, 200, 429]
 
 
+#: It asks three at once, and answers with their statuses.
+SIBLINGS = """
+    @hookimpl
+    async def on_request(exchange):
+        replies = await asyncio.gather(*(exchange.ask(exchange.body) for _ in range(3)))
+        return Reply([each.status for each in replies])
+"""
+
+
+async def test_further_requests_do_not_wait_for_each_other_but_another_clients_do(
+    metered, plugin, upstream, monkeypatch
+):
+    monkeypatch.setattr(budgets, "EDGE_PATIENCE", 0.05)
+    slow_hundreds(upstream, 0.4)
+    client = await metered(str(plugin(SIBLINGS)), budgets=tokens(250))
+    first = asyncio.create_task(client.chat())
+    await eventually(lambda: upstream.requests)
+    assert [(await each).json for each in (client.chat(), first)] == [[429] * 3, [200] * 3]
+    assert (await client.chat()).json == [429] * 3
+
+
+async def test_a_request_does_not_wait_for_its_own_guard(metered, plugin, upstream, monkeypatch):
+    asking = plugin("""
+        @hookimpl
+        async def on_request(exchange):
+            exchange.state["asking"] = asyncio.create_task(exchange.ask(exchange.body))
+            await asyncio.sleep(0.05)
+    """)
+    monkeypatch.setattr(budgets, "EDGE_PATIENCE", 0.05)
+    slow_hundreds(upstream, 0.3)
+    client = await metered(str(asking), budgets=tokens(250))
+    assert await statuses(client, 1) == [200]
+
+
 async def test_what_another_machine_spends_counts(metered, db):
     client = await metered(budgets=tokens(100))
     assert await statuses(client, 1) == [200]

@@ -17,7 +17,7 @@ from tokenweir.pipeline import unseen_output
 from tokenweir.util.errors import StartupError
 from tokenweir_plugins.usage import books, ledger
 from tokenweir_plugins.usage.connections import Sqlite
-from usage_kit import AS_B, KEYS, database_at, rows_in
+from usage_kit import AS_B, KEYS, check_unfinished_rows, database_at, rows_in
 
 PRICES = {"m*": {"input": 2, "cached": 1, "output": 10}}
 
@@ -71,24 +71,35 @@ async def test_a_background_response_is_charged_once_it_ends(metered, upstream, 
         return web.json_response(response | more)
 
     upstream.handler = handler
-    client = await metered()
+    client = await metered(prices=PRICES, budgets={"team-a": {"tokens": 10**4, "per": "day"}})
     await client.post("/v1/responses", {"model": "m", "input": "hi", "background": True})
-    await rows_in(db, 1)
+    async with asyncio.timeout(10):
+        while (await rows_in(db, 1))[0].outcome != "ok":
+            await asyncio.sleep(0.02)
     assert (await client.get("/v1/responses/resp_1")).status == 200
     await asyncio.sleep(0.1)
-    assert [row[-4:-1] for row in await rows_in(db, 1)] == [(9, 0, 500)]
+    assert [row[-5:-1] for row in await rows_in(db, 1)] == [(0, 9, 0, 500)]
+    page = (await client.get("/usage")).json
+    assert (page["total"]["requests"], page["budgets"][0]["used"]) == (1, 509)
 
 
-async def test_a_background_response_that_outlasts_the_proxy_is_estimated(serve, upstream, db):
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+async def test_a_background_response_that_outlasts_the_proxy_has_a_row(serve, upstream, db, how):
     upstream.replies({"id": "resp_1", "object": "response", "output": [], "status": "queued"})
     run = await serve(plugins=["usage"], keys=KEYS)
     body = {"model": "m", "input": "hi", "background": True}
     await run.client.post("/v1/responses", body, headers=AS_B)
-    await asyncio.sleep(0.1)
-    run.server.process.terminate()
+    await asyncio.sleep(1)  # The most that a kill may lose.
+    run.server.process.send_signal(how)
     await asyncio.to_thread(run.server.process.wait)
-    (row,) = await rows_in(db, 1)
-    assert row.estimated and row.input_tokens > 0 and row.output_tokens > 0
+    (row,) = await rows_in(db, 0)
+    assert row.estimated and row.input_tokens > 0
+    is_clean = how == signal.SIGTERM
+    assert (row.outcome, row.output_tokens > 0) == ("ok" if is_clean else "unfinished", is_clean)
+
+
+async def test_an_unfinished_row_is_replaced_once_in_any_order(db):
+    await check_unfinished_rows(db)
 
 
 async def test_cache_hits_and_refusals_are_free_and_strangers_leave_no_row(metered, db):

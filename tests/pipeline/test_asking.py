@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+from pathlib import Path
 
 import openai
 import pytest
@@ -272,6 +273,94 @@ async def test_several_at_once_fill_a_backend_and_no_more(proxy, plugin, upstrea
     found = [each.json for each in await asyncio.gather(*sending)]
     assert max(counts) == limit and [200] * 6 in found
     assert all(statuses in ([200] * 6, [429] * 6) for statuses in found)
+
+
+def count_streams_at_once(upstream, pause=0.03):
+    """As `count_at_once`, for a server that is still at work after its first chunk."""
+    running, counts = set(), []
+
+    async def handler(request):
+        running.add(task := asyncio.current_task())
+        counts.append(len(running))
+        is_stream = upstream.last.json.get("stream")
+        kind = "audio/wav" if "audio" in request.path else "text/event-stream"
+        response = web.StreamResponse(headers={"Content-Type": kind})
+        try:
+            if not is_stream and "audio" not in kind:
+                await asyncio.sleep(pause)
+                return web.json_response(completion("safe"))
+            await response.prepare(request)
+            await response.write(text("a"))
+            await asyncio.sleep(pause)
+        finally:
+            running.remove(task)
+        await response.write(text("b") + chunk({}, "stop") + DONE)
+        return response
+
+    upstream.handler = handler
+    return counts
+
+
+@pytest.mark.parametrize("point", POINTS)
+@pytest.mark.parametrize(("limit", "clients"), [(1, 1), (2, 1), (2, 5)])
+async def test_a_request_and_its_further_one_never_share_a_place_at_once(
+    proxy, plugin, upstream, point, limit, clients
+):
+    asking, counts = plugin(ASKING), count_streams_at_once(upstream)
+    # One client must get by with no queue at all.
+    client = await proxy([str(asking)], {"max_concurrent": limit, "max_queue": 4 * (clients - 1)})
+    body, sent = REQUEST | {"stream": True}, {"X-At": point}
+    results = await asyncio.gather(*(client.post(CHAT, body, headers=sent) for _ in range(clients)))
+    assert [each.text for each in results] == ["ab"] * clients and asking.seen == [200] * clients
+    is_beside = point in ("task", "start", "middle")
+    assert max(counts) == (limit if is_beside or clients > 1 else 1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_guard_goes_before_its_parent_where_there_is_one_place(proxy, upstream, stream):
+    counts = count_streams_at_once(upstream)
+    guard = {str(Path(__file__).parents[2] / "examples/guard.py"): {"model": "guard"}}
+    client = await proxy([guard], {"max_concurrent": 1})
+    results = await asyncio.gather(*(client.chat(stream=stream) for _ in range(3)))
+    assert [each.status for each in results] == [200] * 3 and counts == [1] * 6
+    assert [each.json["model"] for each in upstream.requests] == ["guard", "m"] * 3
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/audio/speech"])
+async def test_one_from_on_response_gets_its_parents_place(proxy, plugin, upstream, path):
+    asking = plugin("""
+        @hookimpl
+        async def on_response(exchange):
+            seen.append((await exchange.ask({"messages": []})).status)
+    """)
+    counts = count_streams_at_once(upstream)
+    client = await proxy([str(asking)], {"max_concurrent": 1, "max_queue": 0}, timeouts={"hook": 5})
+    result = await client.post(path, REQUEST)
+    assert (result.status, asking.seen, counts) == (200, [200], [1, 1])
+    assert path == CHAT or result.text == "ab"
+
+
+async def test_waiting_for_a_second_place_pushes_no_one_out_of_the_queue(proxy, plugin, upstream):
+    asking, counts = plugin(ASKING), count_streams_at_once(upstream, 0.2)
+    client = await proxy([str(asking)], {"max_concurrent": 1, "max_queue": 1})
+    first = asyncio.create_task(
+        client.post(CHAT, REQUEST | {"stream": True}, headers={"X-At": "start"})
+    )
+    await eventually(lambda: counts)
+    await asyncio.sleep(0.03)
+    assert [(await each).status for each in (client.chat(), first)] == [200, 200]
+
+
+async def test_a_parent_waits_for_a_stream_that_its_plugin_has_left_unread(proxy, plugin, upstream):
+    asking = plugin("""
+        @hookimpl
+        async def on_forward(exchange):
+            exchange.state["events"] = events = exchange.ask_stream(exchange.body)
+            await anext(events)
+    """)
+    upstream.streams(text("a"), 0.02, *[text("x" * 1000)] * 600, chunk({}, "stop"), DONE)
+    client = await proxy([str(asking)], {"max_concurrent": 1})
+    assert len((await asyncio.wait_for(client.stream(), 10)).text) == 600_001
 
 
 async def test_hang_ups_among_several_at_once_leave_no_place_taken(proxy, plugin, upstream):

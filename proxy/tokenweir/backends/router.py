@@ -138,7 +138,7 @@ class Router:
         """Each server's backend and URL, and whether it is thought to be up."""
         return [(r.backend_name, r.url, r.health.is_up) for r in self.replicas if r.url]
 
-    async def take_place(self, pool: Pool, client: str) -> Lease:
+    async def take_place(self, pool: Pool, client: str | None) -> Lease:
         limit = pool.max_concurrent or 0
         max_queue: int | None = getattr(pool.options, "max_queue", None)
         max_queue = _QUEUE_A_PLACE * limit if max_queue is None else max_queue

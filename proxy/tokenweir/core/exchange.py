@@ -88,6 +88,8 @@ class Asker(Protocol):
         self, body: Mapping[str, Any], endpoint: str, sent: Mapping[str, str]
     ) -> AsyncGenerator[Event, None]: ...
 
+    def make_way(self) -> None: ...
+
 
 class Handler(Protocol):
     @property

@@ -73,7 +73,7 @@ class Hub(EngineHost):
         return None if redis is None else self._redis[redis]
 
     async def take_place(
-        self, backend: str, client: str, limit: int, max_queue: int, patience: float
+        self, backend: str, client: str | None, limit: int, max_queue: int, patience: float
     ) -> Lease:
         if backend not in self._queues:
             self._queues[backend] = RequestQueue(backend)

@@ -13,10 +13,15 @@ class RequestQueue:
         self._limit = self._taken = 0
         #: Each client's waiting requests. The first client is next.
         self._queues: dict[str, collections.deque[asyncio.Future[bool]]] = {}
+        #: Those that have a place and could use another. They get one that no client wants.
+        self._spare: list[asyncio.Future[bool]] = []
 
-    async def enter(self, client: str, limit: int, max_queue: int, patience: float) -> Lease:
+    async def enter(self, client: str | None, limit: int, max_queue: int, patience: float) -> Lease:
+        """Without a `client`, wait for a spare place, and take up no room in the queue."""
         self._limit = limit
         turn = asyncio.get_running_loop().create_future()
+        if client is None:
+            return await self._wait_for_spare(turn)
         self._queues.setdefault(client, collections.deque()).append(turn)
         self._let_in()
         if sum(map(len, self._queues.values())) > max_queue:
@@ -36,6 +41,19 @@ class RequestQueue:
         if not turn.result():
             message = f"Backend {self._backend} is busy with {limit} requests; try again shortly."
             raise Reject(message, 429, code="backend_busy", headers={"Retry-After": "1"})
+        return Lease(self._leave)
+
+    async def _wait_for_spare(self, turn: asyncio.Future[bool]) -> Lease:
+        self._spare.append(turn)
+        self._let_in()
+        try:
+            await asyncio.shield(turn)
+        except asyncio.CancelledError:
+            if turn.done():
+                self._leave()
+            else:
+                self._spare.remove(turn)
+            raise
         return Lease(self._leave)
 
     def _waiting(self, client: str) -> int:
@@ -61,3 +79,6 @@ class RequestQueue:
             self._taken += 1
             if queue:
                 self._queues[client] = queue
+        while self._spare and self._taken < self._limit:
+            self._spare.pop(0).set_result(True)
+            self._taken += 1

@@ -149,12 +149,18 @@ class Failover:
         is_sent = self.attempts > 0 and self._exchange.body.get("model") == model
         return is_sent and any(stop.upstream_model == model for stop in self._stops)
 
-    def leave_idle_place(self) -> None:
-        """Unless the backend is at work on the request. It queues again if it is yet to be sent."""
+    def leave_idle_place(self, keep: bool = False) -> None:
+        """Unless the backend is at work on the request. It waits again if it is yet to be sent.
+
+        With `keep`, only its turn there goes, to its further requests.
+        """
         is_at_work = self.forwarder.is_sending or (self._upstream and not self._upstream._is_closed)
-        if self.place and not is_at_work:
+        if self.places and self.place and not is_at_work:
             self.forwarder.regain_place = functools.partial(self._regain_place, self.place.pool)
-            self._leave_place()
+            if not keep:
+                self._leave_place()
+            elif self.place.turn is self._exchange:
+                self.places.lend(self.place)
 
     def interrupt(self, reason: StreamCut) -> None:
         if self._upstream is not None:
@@ -194,7 +200,8 @@ class Failover:
             self._spent[stop] += attempts
 
     async def _has_place(self, stop: Destination, pool: Pool) -> bool:
-        if self.place or not self._exchange._target.api.is_inference:
+        has_turn = self.place and self.place.turn is self._exchange
+        if has_turn or not self._exchange._target.api.is_inference:
             return True
         try:
             await self._take_place(pool)
@@ -208,7 +215,12 @@ class Failover:
 
     async def _take_place(self, pool: Pool) -> None:
         began, self.places = time.monotonic(), self.places or Places(self._router)
-        self.place = await self.places.take(pool, self.forwarder.client, self._exchange)
+        lent, self.place = self.place, None
+        try:
+            self.place = await self.places.take(pool, self.forwarder.client, self._exchange)
+        finally:
+            if lent:
+                self.places.leave(lent, self._exchange)
         self._metrics.queue_time[pool.name,].add(time.monotonic() - began)
 
     async def _regain_place(self, pool: Pool) -> None:

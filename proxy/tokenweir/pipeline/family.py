@@ -56,13 +56,16 @@ class Family:
 
     def _make_way(self) -> None:
         """A request that has not begun to answer may be waiting for what the others hold."""
-        if not all(each._exchange.stats.has_output for each in self.running):
+        is_waiting = self.places.is_waiting
+        if is_waiting or not all(each._exchange.stats.has_output for each in self.running):
             for handler in (self.root, *self.running):
                 if handler._stream:
                     handler._stream.read_ahead()
+                if handler._download and handler._asker:
+                    handler._asker.make_way()
             for further in self.running:
                 further.buffer_more()
-        if self.places.is_waiting:
+        if is_waiting:
             # Whoever has the place that it waits for may be waiting for one of these.
             self.leave_kept_place()
             for handler in (self.root, *self.running):

@@ -18,11 +18,12 @@ from tokenweir.core.reply import Reply
 from tokenweir.net import headers, sse
 from tokenweir.net.event import Event
 from tokenweir.pipeline.charge import Charge
+from tokenweir.pipeline.failover import Failover
 from tokenweir.pipeline.family import Family
 from tokenweir.pipeline.handler import RequestHandler
 from tokenweir.pipeline.pipe import Pipe
-from tokenweir.pipeline.places import Places
 from tokenweir.pipeline.plugin_answers import EVENT_STREAM, assemble, check_size
+from tokenweir.pipeline.read_ahead import ReadAhead
 from tokenweir.pipeline.request_body import RequestBody, hold_copy
 from tokenweir.pipeline.response import Responder
 from tokenweir.plugin_host.chain import Chain
@@ -53,6 +54,7 @@ class Asker:
         self.family = parent.family if isinstance(parent, FurtherHandler) else Family(parent)
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_closed = False
+        self._read_ahead: ReadAhead | None = None
         #: The input and output of those that have ended, and of all below them.
         self.tokens = 0, 0
 
@@ -66,6 +68,23 @@ class Asker:
     ) -> AsyncGenerator[Event, None]:
         return self._events(self._question(body, endpoint, sent, is_stream=True))
 
+    async def let_start(self, failover: Failover) -> None:
+        """So that one which a plugin has left to a task comes to a queue before its parent does."""
+        failover.places = self.family.places
+        await asyncio.sleep(0)  # The plugin's task starts the request's own,
+        await asyncio.sleep(0)  # which then takes its first step.
+
+    def make_way(self) -> None:
+        """A further request is waiting for the parent's place, so let the backend finish."""
+        parent = self._parent
+        if parent._stream:
+            parent._stream.read_ahead()
+        elif parent._download and parent._hold and not self._read_ahead:
+            limit = parent._config.max_reply
+            parent._download = self._read_ahead = ReadAhead(parent._download, parent._hold, limit)
+        if parent._failover:
+            parent._failover.leave_idle_place(keep=True)
+
     async def close(self) -> None:
         """Wait for them too, so that each is counted and traced before its parent is."""
         self._is_closed = True
@@ -76,6 +95,8 @@ class Asker:
             await asyncio.wait(self._tasks, timeout=_WAIT_FOR_CANCELLED)
 
     def release(self) -> None:
+        if self._read_ahead:
+            self._read_ahead.close()
         if self.family.root is self._parent:
             self.family.leave_kept_place()
 
@@ -253,7 +274,7 @@ class FurtherHandler(RequestHandler):
     def __init__(
         self, parent: RequestHandler, family: Family, question: _Question, outlet: _Outlet
     ) -> None:
-        self.family = family
+        self.family, self._places = family, family.places
         self._question, self._outlet = question, outlet
         self._asked_by = (*parent._asked_by, question.plugin)
         self._config, self._router = parent._config, parent._router
@@ -327,7 +348,3 @@ class FurtherHandler(RequestHandler):
         if self._failover and self._failover.place:
             self.family.keep_place(self._failover.place)
         super()._finish(response)
-
-    @property
-    def _places(self) -> Places | None:
-        return self.family.places

@@ -60,9 +60,12 @@ class RequestHandler:
     _failover: Failover | None = None
     _meter: TokenMeter | None = None
     _stream: Stream | None = None
+    #: Audio or a file, while `on_response` has its headers.
+    _download: UpstreamResponse | None = None
     _asker: "Asker | None" = None
     #: The plugins that led to a further request.
     _asked_by: tuple[Caller, ...] = ()
+    _places: Places | None = None
     _further_tokens = 0, 0
     _is_answered_early = _client_streams = _is_api_unknown = False
 
@@ -129,10 +132,6 @@ class RequestHandler:
     @property
     def further_tokens(self) -> tuple[int, int]:
         return self._asker.tokens if self._asker else self._further_tokens
-
-    @property
-    def _places(self) -> Places | None:
-        return self._asker.family.places if self._asker else None
 
     async def _read(self) -> RequestBody:
         """Let the client in, and only then read its body."""
@@ -264,7 +263,9 @@ class RequestHandler:
         self._failover = Failover(
             forwarder, self._router, route, self._services.metrics, home, self._is_api_unknown
         )
-        if self._asker or self._asked_by:
+        if self._asker:
+            await self._asker.let_start(self._failover)
+        elif self._asked_by:
             self._failover.places = self._places
         return await self._failover.send()
 
@@ -307,7 +308,9 @@ class RequestHandler:
         if isinstance(answer, UpstreamWebSocket):
             return await responder.relay_socket(answer, self._config.max_body)
         # Plugins see only the status and headers of audio and files.
+        self._download = answer
         reply = await chain.outbound(exchange, Reply._from_wire(b"", answer.status, answer.headers))
+        answer, self._download = self._download, None
         if reply._current_bytes():
             return await responder.send_whole(reply, chain)
         return await responder.relay_body(reply, answer)

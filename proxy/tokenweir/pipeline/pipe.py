@@ -9,7 +9,7 @@ from tokenweir.util.errors import Reject
 
 
 class Pipe(UpstreamResponse):
-    length = None
+    length: int | None = None
     #: What writes to it. Closing the pipe cancels that.
     task: asyncio.Task[None] | None = None
     #: The bytes that have not been read.

@@ -15,7 +15,7 @@ from tokenweir.util.errors import Reject
 class ReadAhead(Pipe):
     def __init__(self, upstream: UpstreamResponse, hold: Hold, limit: int) -> None:
         super().__init__(upstream.status, upstream.headers)
-        self.end_is_marked = upstream.end_is_marked
+        self.length, self.end_is_marked = upstream.length, upstream.end_is_marked
         self._upstream = upstream
         self.task = asyncio.create_task(self._read(hold, limit))
 

@@ -41,6 +41,8 @@ async def test_without_routes_a_request_goes_by_backend_name_or_listing(
     assert (missing.status, missing.error["code"]) == (404, "model_not_found")
     assert "m, b, extra, llama-8b" in missing.error["message"]
     assert await listed(client) == ["m", "llama-8b", "extra", "a", "b"]
+    upstream.lists("m", "n")  # Now its backend's name does not say which.
+    assert await listed(client) == ["m", "n", "llama-8b", "extra", "b"]
 
 
 async def test_the_first_matching_route_wins_with_its_own_chain(proxy, upstream, other, two):

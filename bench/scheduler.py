@@ -74,8 +74,8 @@ def main():
     usual = plan(options, 8192, measure_memory(model), model.free_memory, bool(model.gpus))
     stopwatch, reports = Stopwatch(llama_cpp), []
     print(f"{model.device}\n| logits | sequences | sampling | scheduler, µs a token | model |")
-    for logits, shortlisting in (("shortlisted", usual.slots), ("whole", 0)):
-        context = Context(model, dataclasses.replace(usual, shortlisting_ids=shortlisting))
+    for logits, shortlists in (("shortlisted", True), ("whole", False)):
+        context = Context(model, dataclasses.replace(usual, shortlists=shortlists))
         scheduler = Scheduler(context, True, reports.extend, Speculation(context, True))
         for sequences in arguments.sequences:
             for name, sampling in SAMPLINGS.items():

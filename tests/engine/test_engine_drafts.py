@@ -106,8 +106,8 @@ def test_a_grammar_and_logprobs_are_as_without_drafts(models, kind, alternatives
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_drafting_streams_in_a_tight_cache(models, kind, shortlisting):
     layout = {"capacity": 256, "context": 256, "slots": 3, "ids": 6}
-    if shortlisting and KINDS[kind]:
-        layout |= {"shortlisting_ids": 3, "ids": 12}
+    if shortlisting:
+        layout |= {"shortlists": True, "ids": 12}
     prompts = [words(40, 0) + words(n * 5 + 1, n) for n in range(6)]
     plain = [reply(Bench(models[kind], KINDS[kind]), prompt, 70) for prompt in prompts]
     bench = Bench(models[kind], KINDS[kind], drafts=True, **layout)
@@ -289,7 +289,7 @@ def test_a_drafters_memory_is_measured_and_left_free(tmp_path, model, twin):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_warm_up_for_a_gpu_leaves_the_cache_empty(models, kind, monkeypatch):
-    bench = Bench(models[kind], KINDS[kind], shortlisting_ids=8 * KINDS[kind])
+    bench = Bench(models[kind], KINDS[kind], shortlists=True)
     with monkeypatch.context() as patched:
         patched.setattr(models[kind], "gpus", ["pretended"])
         bench.context.warm_up()

@@ -119,7 +119,7 @@ def test_a_reply_in_a_crowd_is_what_it_is_alone(kit, seed, first_ties, monkeypat
         capacity=CONTEXT,
         slots=slots,
         ids=4 * slots if kit.can_cut else max(4, 2 * slots),
-        shortlisting_ids=chance.choice([0, slots]) if kit.can_cut else 0,
+        shortlists=chance.choice([False, True]),
         step_tokens=chance.choice([64, 128]),
         host_bytes=2**22,
     )

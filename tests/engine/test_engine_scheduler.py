@@ -58,7 +58,7 @@ def test_a_seeded_repeat_ends_its_prompt_with_the_same_step_as_the_first(model):
 
 
 def test_the_count_of_cells_in_use_is_llama_cpps_own(model):
-    bench, chance = Bench(model, context=300, capacity=512, shortlisting_ids=8), random.Random(0)
+    bench, chance = Bench(model, context=300, capacity=512, shortlists=True), random.Random(0)
     for number in range(80):
         prompt = words(chance.randrange(120), chance.randrange(3)) + words(number % 50 + 1, number)
         bench.submit(prompt, chance.randrange(1, 120), alternatives=chance.choice([None, 0]))
@@ -85,13 +85,13 @@ def test_the_devices_shortlist_gives_the_tokens_that_the_whole_vocabulary_does(m
             bench.submit(words(20, number), 12, sampling, ignore_eos=number % 2)
         return bench.finish()
 
-    pairs = list(zip(replies(shortlisting_ids=8), replies(), strict=True))
+    pairs = list(zip(replies(shortlists=True), replies(), strict=True))
     assert all(shortlisted == whole for shortlisted, whole in pairs)
     assert len({tuple(whole) for _, whole in pairs}) == len(pairs)
 
 
 def test_a_request_for_no_tokens_gets_none_from_the_devices_shortlist(model):
-    bench = Bench(model, shortlisting_ids=8)
+    bench = Bench(model, shortlists=True)
     bench.submit(words(5, 0), 0)
     assert bench.finish() == [[]]
 

@@ -82,7 +82,7 @@ def test_more_clients_than_slots_go_round(model):
     ("kind", "layout"),
     [
         *itertools.product(ARCHITECTURES, [{"slots": 2, "ids": 4}, {"capacity": 256}]),
-        ("attention", {"slots": 2, "ids": 8, "shortlisting_ids": 2}),
+        ("attention", {"slots": 2, "ids": 8, "shortlists": True}),
     ],
 )
 def test_taking_turns_changes_no_answer(tmp_path, monkeypatch, kind, layout):

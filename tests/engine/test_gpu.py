@@ -133,7 +133,7 @@ async def test_drafts_on_the_gpu_change_no_reply(proxy, tmp_path, kind):
     for prompt in PROMPTS[:4]:
         fields = {"prompt": prompt, "max_tokens": 80}
         (expected,) = await complete(client, "cpu", **fields, **GREEDY)
-        # The next replies draft from the first, and so leave the GPU's shortlist for a while.
+        # The next replies draft from the first.
         for n in (1, 1, 3):
             for choice in await complete(client, "gpu", **fields, n=n, temperature=0):
                 agreed += words_in_agreement(choice, expected, 0.2)

@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 from tokenweir.engine.llama import bindings
 from tokenweir.engine.llama.kernels import row_kernel_switch
 from tokenweir.engine.llama.model import Model
+from tokenweir.engine.llama.shortlist import Shortlister
 from tokenweir.engine.llama.thread_count import ThreadCount
 from tokenweir.util.errors import StartupError
 
-#: How many of its best logits come back for a sequence that is shortlisted on the device.
-SHORTLIST = 128
 #: In a larger step the CPU sums attention by blocks of cells, so their places change the rounding.
 MOST_TOKENS_THAT_REPEAT = 60
 _NO_ROOM = 1
@@ -30,8 +29,6 @@ _FLASH_ATTENTION = {
 }
 _AT_INDEX = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
 _logits = bindings.bind("llama_get_logits", ctypes.c_void_p, ctypes.c_void_p)
-_best_logits = bindings.bind("llama_get_sampled_logits_ith", *_AT_INDEX)
-_best_tokens = bindings.bind("llama_get_sampled_candidates_ith", *_AT_INDEX)
 _states = bindings.bind("llama_get_embeddings_nextn", ctypes.c_void_p, ctypes.c_void_p)
 _embedding = bindings.bind("llama_get_embeddings_seq", *_AT_INDEX)
 
@@ -48,8 +45,8 @@ class Layout:
     step_tokens: int
     #: How many sequences there can be, running or cached.
     ids: int
-    #: How many of those, from 0, have their logits shortlisted on the device.
-    shortlisting_ids: int = 0
+    #: Whether the device picks out each row's best tokens.
+    shortlists: bool = False
     #: The host memory for prefixes that have left the KV cache.
     host_bytes: int = 0
 
@@ -69,6 +66,9 @@ class Context:
         if drafts_for and self._is_head:
             llama_cpp.llama_set_embeddings_nextn(drafts_for.handle, True, False)
             llama_cpp.llama_set_embeddings_nextn(self.handle, True, True)
+        self._shortlister = Shortlister(self.handle) if layout.shortlists else None
+        #: For each output of the last step, its best tokens in no order, if they are known.
+        self.shortlists: NDArray[np.int32] | None = None
         self._use_row_kernels = row_kernel_switch(self.handle)
         self._states: list[NDArray[np.float32]] = []
         self._step_size = 0
@@ -162,6 +162,8 @@ class Context:
     def finish_step(self) -> None:
         """Wait for the GPU here, where the GIL is free."""
         llama_cpp.llama_synchronize(self.handle)
+        if self._shortlister:
+            self.shortlists = self._shortlister.read(len(self.outputs))
         if self._thread_count is not None:
             self._thread_count.note_step()
 
@@ -174,20 +176,20 @@ class Context:
         """Page the weights in and load GPU kernels. Returns what one token then takes."""
         layout = self.layout
         if self.model.gpus:
-            self._time_step(0, layout.step_tokens // 4, outputs=1)
+            self._time_step(layout.step_tokens // 4, outputs=1)
             # Each small size has kernels of its own. A slow first step would pass for the cost of
-            # a draft of that size. The last id is not shortlisted, so it can have many outputs.
+            # a draft of that size.
             for size in (layout.step_outputs, *range(2, 9)):
-                self._time_step(layout.ids - 1, size, outputs=size)
-        self._time_step(0, 1, outputs=1)
-        return self._time_step(0, 1, outputs=1)
+                self._time_step(size, outputs=size)
+        self._time_step(1, outputs=1)
+        return self._time_step(1, outputs=1)
 
-    def _time_step(self, sequence: int, size: int, outputs: int) -> float:
-        self.add(sequence, 0, [0] * size, outputs)
+    def _time_step(self, size: int, outputs: int) -> float:
+        self.add(0, 0, [0] * size, outputs)
         began = time.perf_counter()
         self.step()
         seconds = time.perf_counter() - began
-        self.cut(sequence, 0)
+        self.cut(0, 0)
         return seconds
 
     def states(self) -> NDArray[np.float32]:
@@ -196,17 +198,9 @@ class Context:
         return bindings.view(_states(self.handle), (rows, self.model.width), np.float32)
 
     def logits(self) -> NDArray[np.float32]:
-        """A row for each output, good until the next step. Shortlisted rows hold nothing."""
+        """A row for each output, good until the next step."""
         shape = (len(self.outputs), self.model.vocabulary.size)
         return bindings.view(_logits(self.handle), shape, np.float32)
-
-    def shortlists(self, rows: list[int]) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """The best tokens of these rows, in no order, and their logits."""
-        shape = (len(self.outputs), self.model.vocabulary.size)
-        known, rows_before = self.outputs[rows[0]], 4 * shape[1] * rows[0]
-        tokens = bindings.view(_best_tokens(self.handle, known) - rows_before, shape, np.int32)
-        logits = bindings.view(_best_logits(self.handle, known) - rows_before, shape, np.float32)
-        return tokens[rows, :SHORTLIST], logits[rows, :SHORTLIST]
 
     def embedding(self, sequence: int) -> NDArray[np.float32]:
         return bindings.view(_embedding(self.handle, sequence), (self.model.width,), np.float32)
@@ -241,6 +235,8 @@ class Context:
 
     def close(self) -> None:
         llama_cpp.llama_free(self.handle)
+        if self._shortlister:
+            self._shortlister.close()
 
 
 def _address(state: NDArray[np.uint8]) -> Any:
@@ -271,9 +267,4 @@ def _create(model: Model, layout: Layout, is_head: bool) -> llama_cpp.llama_cont
             f"cannot set up a {options.kv_type} KV cache of {layout.capacity} tokens: "
             f"{bindings.failure_reason()}"
         )
-    # Set for good: a change of sampler makes llama.cpp plan and allocate its graph anew.
-    for sequence in range(layout.shortlisting_ids):
-        chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
-        llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init_top_k(SHORTLIST))
-        llama_cpp.llama_set_sampler(handle, sequence, chain)
     return handle

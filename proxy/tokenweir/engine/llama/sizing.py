@@ -10,6 +10,7 @@ from tokenweir.config.engine import EngineOptions
 from tokenweir.engine.llama import hardware
 from tokenweir.engine.llama.context import Context, Layout
 from tokenweir.engine.llama.model import Model
+from tokenweir.engine.llama.shortlist import SHORTLIST
 from tokenweir.util.errors import StartupError
 
 log = logging.getLogger("tokenweir")
@@ -98,8 +99,7 @@ def plan(
     capacity = options.cache_tokens or max(context, min(useful, fitting))
     padded = -(-capacity // _CELL_PADDING) * _CELL_PADDING
     step_tokens = min(max(aims.step_tokens, 2 * slots), padded)
-    shortlisting = slots if on_gpu and memory.can_cut else 0
-    return Layout(context, capacity, slots, step_tokens, ids, shortlisting)
+    return Layout(context, capacity, slots, step_tokens, ids)
 
 
 def context_for_generating(model: Model, memory: Memory, least_step: int = 0) -> Context:
@@ -107,13 +107,16 @@ def context_for_generating(model: Model, memory: Memory, least_step: int = 0) ->
     options, trained, free = model.options, model.trained_context, model.free_memory
     if (options.context or 0) > trained:
         log.warning("The model was trained on %d tokens; expect nonsense past that", trained)
+    shortlists = bool(model.gpus) and model.vocabulary.size > SHORTLIST
     # Working buffers can outgrow their share, above all without flash attention.
     layouts = (
         plan(options, trained, memory, free >> n, bool(model.gpus), least_step) for n in range(8)
     )
     for layout in dict.fromkeys(layouts):
         try:
-            return Context(model, replace(layout, host_bytes=_host_bytes(model)))
+            return Context(
+                model, replace(layout, shortlists=shortlists, host_bytes=_host_bytes(model))
+            )
         except StartupError as error:
             problem = error
     raise StartupError(f"{problem}; if memory is short, lower context, cache_tokens or slots")

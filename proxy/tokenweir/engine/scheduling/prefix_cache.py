@@ -67,9 +67,7 @@ class PrefixCache:
         self._busy: list[Lane] = []
         #: Least recently used first.
         self._idle: list[Lane] = []
-        self._shortlisting = layout.shortlisting_ids
-        self._free_shortlisting_ids = set(range(layout.shortlisting_ids))
-        self._free_ids = set(range(layout.shortlisting_ids, layout.ids))
+        self._free_ids = set(range(layout.ids))
         #: For each two lanes, how many of their first cells are the very same ones.
         self._shared = np.zeros((layout.ids, layout.ids), np.int64)
         #: Cells in use. Whoever makes a lane hold more adds to this.
@@ -127,13 +125,12 @@ class PrefixCache:
                 self._drop(lane)
         return True
 
-    def open(self, tokens: "array[int]", salt: object, reused: Match, shortlisting: bool) -> Lane:
+    def open(self, tokens: "array[int]", salt: object, reused: Match) -> Lane:
         source = reused.lane
         if source in self._idle:
             self._idle.remove(source)
             self._idle.append(source)
-        new_id = self._free_shortlisting_ids.pop() if shortlisting else self._take_id()
-        lane = Lane(new_id, tokens, salt, is_busy=True)
+        lane = Lane(self._take_id(), tokens, salt, is_busy=True)
         if source is not None:
             self._share(source, lane, reused.length)
         self._busy.append(lane)
@@ -143,19 +140,7 @@ class PrefixCache:
         """The request is done with the lane. What it computed stays for others."""
         self._busy.remove(lane)
         lane.is_busy = False
-        if lane.id < self._shortlisting:
-            self.keep_copy(lane)
-            self._drop(lane)
-        else:
-            self._keep(lane)
-
-    def renumber(self, lane: Lane, shortlisting: bool) -> None:
-        """Move a busy lane to an id whose logits the device shortlists, or to one of the others."""
-        new_id = self._free_shortlisting_ids.pop() if shortlisting else self._take_id()
-        self._context.copy(lane.id, new_id)
-        self._shared[new_id] = self._shared[:, new_id] = self._shared[lane.id].copy()
-        self._free(lane.id)
-        lane.id = new_id
+        self._keep(lane)
 
     def put_in_order(self, lane: Lane, cells: int) -> None:
         """Before a step of this many cells, see that a lone lane's new cells follow its old ones.
@@ -282,5 +267,4 @@ class PrefixCache:
     def _free(self, lane_id: int) -> None:
         self._context.cut(lane_id, 0)
         self._shared[lane_id] = self._shared[:, lane_id] = 0
-        is_shortlisting = lane_id < self._shortlisting
-        (self._free_shortlisting_ids if is_shortlisting else self._free_ids).add(lane_id)
+        self._free_ids.add(lane_id)

@@ -13,8 +13,9 @@ from llama_cpp import llama_cpp
 from numpy.typing import NDArray
 
 from tokenweir.engine.llama import bindings, samplers
-from tokenweir.engine.llama.context import SHORTLIST, Context
+from tokenweir.engine.llama.context import Context
 from tokenweir.engine.llama.model import Model
+from tokenweir.engine.llama.shortlist import SHORTLIST
 from tokenweir.engine.scheduling.penalties import (
     DryPenalty,
     InChain,
@@ -81,13 +82,10 @@ class Sampler:
             samplers.add_to_chain(self._chain, stage)
         # llama.cpp's own loop would show such a penalty each token a second time.
         self._draws_in_place = self._is_common and windows.keys().isdisjoint(sampling.in_chain)
-
-    @property
-    def can_use_shortlist(self) -> bool:
-        """Whether every token that could be drawn is sure to be in the device's shortlist."""
         spare = SHORTLIST - len(self._ends) - len(self._suppressed)
-        is_plain = self._is_common and not (self.penalties or len(self._biased))
-        return is_plain and 0 < self._contenders <= spare
+        self._tries_shortlist = sampling.lifts_no_token and 0 < self._contenders <= spare
+        #: Whether every token that could be drawn is sure to be in the device's shortlist.
+        self.is_plain = self._tries_shortlist and not (self.penalties or len(self._biased))
 
     def sample(
         self,
@@ -97,6 +95,9 @@ class Sampler:
         allowed: NDArray[np.bool_] | None,
     ) -> int:
         """Draw from a whole row of the context's logits, which this changes."""
+        shortlists = self._context.shortlists if self._tries_shortlist else None
+        # No token outside the shortlist is above this, or will be.
+        bar = math.inf if shortlists is None else logits[shortlists[row]].min()
         if len(self._biased):
             logits[self._biased] += self._biases
         if self.penalties:
@@ -105,6 +106,11 @@ class Sampler:
             logits[self._suppressed] = BANNED
         if not may_end:
             logits[self._ends] = BANNED
+        if shortlists is not None:
+            best = shortlists[row].astype(np.intp)
+            best = best[logits[best] >= max(bar, _LOWEST_ALLOWED)]
+            if len(best := best if allowed is None else best[allowed[best]]) >= self._contenders:
+                return self._draw_among(best, logits)
         if allowed is not None:
             np.putmask(logits, ~allowed, -math.inf)
         if self._contenders == 1:
@@ -142,8 +148,10 @@ class Sampler:
 def sample_shortlists(
     context: Context, rows: list[int], drawing: list[Sampler], may_end: list[bool]
 ) -> list[int]:
-    """Draw for each of the rows that the device has cut down to its best tokens."""
-    tokens, logits = context.shortlists(rows)
+    """Draw for each of the rows, from its shortlist."""
+    assert context.shortlists is not None
+    tokens = context.shortlists[rows]
+    logits = context.logits()[np.array(rows)[:, None], tokens]
     ends, suppressed = _special_tokens(context.model)
     if len(suppressed):
         logits[np.isin(tokens, suppressed)] = BANNED

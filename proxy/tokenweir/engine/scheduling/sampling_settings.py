@@ -94,6 +94,12 @@ class Sampling:
         return _COMMON.issuperset(self.stages)
 
     @property
+    def lifts_no_token(self) -> bool:
+        """Whether these are common samplers, of which none can raise a token's logit."""
+        deductions = (self.frequency_penalty, self.presence_penalty, self.repetition_penalty - 1)
+        return self.is_common and min(deductions) >= 0 >= max(self.logit_bias.values(), default=0)
+
+    @property
     def contenders(self) -> int:
         """How many of the best logits can be chosen; 0 for all."""
         chain = self.in_chain

@@ -208,7 +208,7 @@ class Scheduler:
             reusable, job.salt, found.ready.length, len(sequence.tokens) + headroom
         ):
             found = cache.look_up(reusable, job.salt)
-        lane = cache.open(sequence.tokens, job.salt, found.ready, sequence.shortlisted)
+        lane = cache.open(sequence.tokens, job.salt, found.ready)
         lane.pauses = self._pauses(sequence, found)
         sequence.start_turn(lane)
         self._speculation.start(sequence)

@@ -25,9 +25,8 @@ class Sequence:
     lane: Lane
     tokens: "array[int]"
     sampler: Sampler
-    #: Whether the device's shortlist is all that this needs of the logits.
-    can_be_shortlisted: bool
-    shortlisted: bool
+    #: Whether its next token is a mere draw from a shortlist, which can be done for many at once.
+    is_plain: bool
 
     def __init__(self, job: Job, context: Context) -> None:
         """Takes next to no memory until it is begun."""
@@ -44,7 +43,6 @@ class Sequence:
         self.awaited = Match()
         #: The tokens that a slow grammar forces next. The sequence sits out until they are known.
         self.following: Future[list[int]] | None = None
-        self.undrafted_steps = 0
         #: The next tile of an image that is still to be computed, and its embeddings once made.
         self.span: Span | None = None
         self.embeddings: NDArray[np.float32] | None = None
@@ -124,13 +122,8 @@ class Sequence:
         text = [token for token in job.prompt if token >= 0] if job.images else job.prompt
         self.sampler = Sampler(self._context, job.sampling, text)
         self.guide = guide = job.guide and job.guide.copy()
-        self.shortlisted = self.can_be_shortlisted = (
-            self._context.layout.shortlisting_ids > 0
-            and self.sampler.can_use_shortlist
-            and guide is None
-            and job.alternatives is None
-            and job.max_tokens > 0
-        )
+        needs_more = guide is not None or job.alternatives is not None or not job.max_tokens
+        self.is_plain = self.sampler.is_plain and not needs_more
         self.is_begun = True
         if guide is None or job.alternatives is not None:
             return None

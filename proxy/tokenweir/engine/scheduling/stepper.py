@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from tokenweir.engine.llama.projector import Projector
 
 Advanced = list[tuple[Sequence, Progress]]
-# A stream that has gone this many steps without a draft is shortlisted on the device again.
-_STEPS_TO_SHORTLIST_AGAIN = 16
 
 
 class Stepper:
@@ -128,28 +126,23 @@ class Stepper:
             tokens.extend(draft.tokens)
             outputs += len(draft.tokens)
             self._cache.checkpoint(lane)
-        if sequence.can_be_shortlisted:
-            # The device shortlists only one row for a sequence, and a draft needs several.
-            sequence.undrafted_steps = 0 if draft else sequence.undrafted_steps + 1
-            is_due = sequence.shortlisted or sequence.undrafted_steps > _STEPS_TO_SHORTLIST_AGAIN
-            if sequence.shortlisted != (wanted := is_due and not draft):
-                self._cache.renumber(lane, wanted)
-                sequence.shortlisted = wanted
         return self._context.add(lane.id, lane.held - lane.lag, tokens, outputs)
 
     def _advance(self, step: Step, rows: list[int], host_seconds: dict[str, float]) -> Advanced:
         logits, cache = self._context.logits(), self._cache
         advanced: Advanced = []
         shortlisted: dict[int, Sequence] = {}
+        has_shortlists = self._context.shortlists is not None
         first_token = 0
         for (sequence, count), row in zip(step.pieces, rows, strict=True):
             lane, draft = sequence.lane, step.drafts.get(sequence)
             position, accepted = lane.held, 0
-            since = 0.0 if sequence.shortlisted else time.thread_time()
+            is_plain = has_shortlists and sequence.is_plain and not draft
+            since = 0.0 if is_plain else time.thread_time()
             if sequence.job.scores_prompt and sequence.unscored:
                 sequence.score_prompt(logits[row : row + count], position)
                 row += count - 1
-            if count == lane.pending and sequence.shortlisted:
+            if count == lane.pending and is_plain:
                 shortlisted[row] = sequence
             elif count == lane.pending:
                 accepted = self._draw(
@@ -165,7 +158,7 @@ class Stepper:
                 cache.used += count + accepted
             if lane.pending and lane.held in lane.pauses and not (cache.can_cut or draft):
                 cache.keep_copy(lane)
-            if not sequence.shortlisted:
+            if not is_plain:
                 host_seconds[sequence.client] += time.thread_time() - since
         if shortlisted:
             sequences = shortlisted.values()

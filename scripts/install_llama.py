@@ -22,6 +22,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "toke
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 # The engine loads libllama, ggml and, for images, libmtmd: no video and no command-line helpers.
 LEAN_FLAGS = ["-DMTMD_VIDEO=OFF", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_ALL_WARNINGS=OFF"]
+#: What CMake includes in each of these projects.
+INCLUDES = {"llama.cpp": HERE / "lean.cmake", "ggml": HERE / "prefetch.cmake"}
 
 
 def pinned_requirement() -> str:
@@ -62,7 +64,8 @@ def cpu_features() -> str:
 
 
 def compile_wheel(requirement: str, flags: list[str], folder: Path) -> None:
-    flags = [*LEAN_FLAGS, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={HERE / 'lean.cmake'}", *flags]
+    includes = [f"-DCMAKE_PROJECT_{name}_INCLUDE={path}" for name, path in INCLUDES.items()]
+    flags = [*LEAN_FLAGS, *includes, *flags]
     environment = {**os.environ, "CMAKE_ARGS": shlex.join(flags)}
     log_path = folder.with_suffix(".log")
     started = time.monotonic()
@@ -96,7 +99,8 @@ def main() -> None:
     requirement = pinned_requirement()
     gpus = nvidia_gpus()
     target, flags = choose_target(gpus)
-    identity = repr((requirement, LEAN_FLAGS, flags, gpus, platform.libc_ver(), cpu_features()))
+    recipe = [requirement, LEAN_FLAGS, flags, *(path.read_text() for path in INCLUDES.values())]
+    identity = repr((recipe, gpus, platform.libc_ver(), cpu_features()))
     folder = CACHE / hashlib.sha256(identity.encode()).hexdigest()[:16]
     stamp = Path(sys.prefix, "llama-cpp-python.build")
     if stamp.exists() and stamp.read_text() == folder.name:

@@ -115,8 +115,7 @@ class CommandServer(OnDemand):
         if not (await self.state()).is_serving:
             raise self._asleep()
         sent.popall(HAS_FALLBACK, None)
-        self.add_own_headers(sent)
-        url = self.address.join(path, query)
+        url = self._address_request(path, query, sent)
         return await self._connection.request(method, url, sent, body, patience)
 
     def _asleep(self) -> Unreachable:

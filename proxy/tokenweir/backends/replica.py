@@ -281,8 +281,7 @@ class Replica:
         body: bytes | Upload,
         patience: float | None = None,
     ) -> UpstreamResponse:
-        self.add_own_headers(sent)
-        url = self.address.join(path, query, self._dialect in (None, "llamacpp"))
+        url = self._address_request(path, query, sent)
         try:
             answer = await self._connection.request(method, url, sent, body, patience)
         except Exhausted:
@@ -301,6 +300,11 @@ class Replica:
             # A gateway in between is reporting the outage.
             self._identify_after = 0.0
         return answer
+
+    def _address_request(self, path: str, query: str, sent: Headers) -> URL:
+        """The URL to ask. This server's own headers are added to `sent`."""
+        self.add_own_headers(sent)
+        return self.address.join(path, query, self._dialect in (None, "llamacpp"))
 
     async def close(self) -> None:
         if self._checking is not None:

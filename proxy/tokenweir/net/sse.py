@@ -14,6 +14,8 @@ class Framer:
     def __init__(self, max_event: int) -> None:
         self._max_event = max_event
         self._partial = bytearray()
+        #: Whether the rest of the body is of no interest, so that `last_events` comes next.
+        self.has_ended = False
 
     @property
     def held(self) -> int:
@@ -52,6 +54,9 @@ class Framer:
             events = [Event._from_frame(frame + b"\n\n") for frame in pieces]
         partial += rest
         return events
+
+    async def last_events(self) -> Sequence[Event | bytes]:
+        return self.finish()
 
     def finish(self) -> list[Event]:
         """What is left when the body has ended: some servers omit the last blank line."""

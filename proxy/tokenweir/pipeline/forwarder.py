@@ -32,7 +32,7 @@ from tokenweir.pipeline.plugin_answers import EVENT_STREAM, Answer, as_if_sent, 
 from tokenweir.pipeline.request_body import LARGE, RequestBody, let_streams_run
 from tokenweir.pipeline.translation import (
     Keep,
-    TranslatedStream,
+    TranslatingFramer,
     Translation,
     check_is_chat,
     describe_server,
@@ -175,7 +175,9 @@ class Forwarder:
         chat = await self._send_chat(replica, json | await self._adapt(replica), has_fallback)
         try:
             if not isinstance(answer := await self.receive(chat), Reply):
-                return TranslatedStream(answer, translation, self._config.max_body)
+                answer.framer = TranslatingFramer(translation, self._config.max_body)
+                answer.headers[hdrs.CONTENT_TYPE] = EVENT_STREAM
+                return answer
         except BaseException:
             chat.close()
             raise

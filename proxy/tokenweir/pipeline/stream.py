@@ -47,6 +47,7 @@ class Stream:
         self._api = exchange._target.api
         self._meter = meter
         self._upstream = upstream
+        self._framer = upstream.framer
         self._failover = failover
         self._on_event = on_event
         # A plugin may end the stream before its source does, and then the terminator is ours.
@@ -128,16 +129,16 @@ class Stream:
     ) -> AsyncGenerator[Event, None]:
         meter, failover = self._meter, self._failover
         while True:
-            framer = sse.Framer(self._config.max_body)
+            framer = self._framer or sse.Framer(self._config.max_body)
             extra_usage, is_opening = failover.forwarder.extra_usage if failover else None, True
             reader = StreamReader(self._upstream, framer, extra_usage, meter, stages, writer)
             self._reader = reader
             try:
                 while True:
-                    events, goes_on = await reader.read()
+                    goes_on = await reader.read()
                     if framer.held > UNCOUNTED:
                         await self._hold_event(framer.held)
-                    for event in events:
+                    while event := reader.next_event(stages.are_bypassed()):
                         if event._continues is None:
                             if sse.is_keepalive(event):
                                 writer.put(event)
@@ -212,6 +213,7 @@ class Stream:
         if other:
             self._upstream.close()
             self._upstream, self._terminator = other, self._api.terminator
+            self._framer = other.framer
         return bool(other)
 
 

@@ -6,7 +6,7 @@ HTTP client allows it, such a token is dealt with in the socket's read callback.
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tokenweir.apis.optional_usage import ExtraUsage
 from tokenweir.backends.client.response import UpstreamResponse
@@ -35,63 +35,66 @@ class StreamReader:
         self._meter = meter
         self._stages = stages
         self._writer = writer
-        self._is_bypassed = False
-        self._left_over: Iterator[Event] | None = None
+        #: What has been read, and not yet looked at.
+        self._frames: Iterator[Event | bytes] = iter(())
+        self._has_left_over = False
 
-    async def read(self) -> tuple[Iterator[Event], bool]:
-        """The next events for the chain, and whether the body goes on.
-
-        The meter has seen those whose `continues` is set, and no others.
-        """
-        upstream, extra_usage = self.upstream, self._extra_usage
-        self._is_bypassed = self._stages.are_bypassed()
-        data = await (upstream.read_past(self._pass_on) if self._is_bypassed else upstream.read())
-        if (events := self._left_over) is not None:
-            self._left_over = None
-            return events, True
+    async def read(self) -> bool:
+        """Get more for `next_event`, and say whether the body goes on."""
+        upstream, framer, extra_usage = self.upstream, self._framer, self._extra_usage
+        if framer.has_ended:
+            upstream.expect_end()
+            data = b""
+        elif self._stages.are_bypassed():
+            data = await upstream.read_past(self._pass_on)
+        else:
+            data = await upstream.read()
+        if self._has_left_over:
+            self._has_left_over = False
+            return True
         self.read_at = time.monotonic()
         if extra_usage is not None and extra_usage.must_look_ahead(data):
             data = await extra_usage.look_ahead(data, upstream)
-        return self._sift(self._framer.split(data) if data else self._framer.finish()), bool(data)
+        self._frames = iter(framer.split(data) if data else await framer.last_events())
+        return bool(data)
 
     def _pass_on(self, data: bytes) -> bool:
         """Whether `data` was all tokens, and the client has taken them."""
         if self._extra_usage is not None and self._extra_usage.must_look_ahead(data):
             return False
-        self.read_at = time.monotonic()
-        events = self._sift(self._framer.split(data))
-        for first in events:
-            self._left_over = itertools.chain((first,), events)
-            return False
-        if self._writer.write_tokens(self.read_at):
+        self.read_at = now = time.monotonic()
+        self._frames = iter(self._framer.split(data))
+        if event := self.next_event(True):
+            self._frames = itertools.chain((event,), self._frames)
+        elif self._writer.write_tokens(now) and not self._framer.has_ended:
             return True
-        self._left_over = events
+        self._has_left_over = True
         return False
 
-    def _sift(self, frames: Sequence[Event | bytes]) -> Iterator[Event]:
-        """Lazy, so that the stats never run ahead of the event that a plugin has."""
-        stages, writer, extra_usage = self._stages, self._writer, self._extra_usage
-        see_token, now = self._meter.see_token, self.read_at
-        for frame in frames:
-            event: Event | None = None
-            if isinstance(frame, bytes):
-                if (choice := see_token(frame, now)) is None:
-                    event = Event._from_line(frame)
-                elif not (line := extra_usage.hide_in_token(frame) if extra_usage else frame):
-                    assert extra_usage is not None
-                    extra_usage.hide(event := Event._from_line(frame, choice))
-                elif self._is_bypassed:
-                    writer.put_token(line)
-                else:
-                    event = Event._from_line(line, choice)
-            elif self._is_bypassed and self._meter.see_delta(frame, now):
-                writer.put_frame(frame)
+    def next_event(self, is_bypassed: bool) -> Event | None:
+        """The next for the chain. The tokens before it that bypass the chain go to the writer.
+
+        One at a time, so that the stats never run ahead of the event that a plugin has. The meter
+        has seen an event whose `continues` is set, and no other.
+        """
+        for frame in self._frames:
+            if not isinstance(frame, bytes):
+                if not (is_bypassed and self._meter.see_delta(frame, self.read_at)):
+                    return frame
+                self._writer.put_frame(frame)
+            elif (choice := self._meter.see_token(frame, self.read_at)) is None:
+                return Event._from_line(frame)
             else:
-                event = frame
-            if event is None:
-                for comment in stages.comments:
+                if extra_usage := self._extra_usage:
+                    if not (line := extra_usage.hide_in_token(frame)):
+                        extra_usage.hide(event := Event._from_line(frame, choice))
+                        return event
+                    frame = line
+                if not is_bypassed:
+                    return Event._from_line(frame, choice)
+                self._writer.put_token(frame)
+            if self._stages.comments:
+                for comment in self._stages.comments:
                     if text := comment():
-                        writer.put_comment(text)
-                continue
-            yield event
-            self._is_bypassed = stages.may_be_bypassed and stages.are_bypassed()
+                        self._writer.put_comment(text)
+        return None

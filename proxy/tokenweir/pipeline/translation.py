@@ -4,15 +4,13 @@ If that server is the route's first, the handler translates before `on_request` 
 translates back, so the chain sees chat. For a fallback, the forwarder does both.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, cast
 
-from tokenweir.apis.content import choices_of
 from tokenweir.apis.endpoints import Target, classify, usual_path
 from tokenweir.apis.tokenize import COUNT_CHAT
 from tokenweir.apis.translate.base import ChatServer, Json, StreamTranslator, Translator
 from tokenweir.apis.translate.plain_token import feed_token
-from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.backends.replica import Replica
 from tokenweir.backends.router import Router
 from tokenweir.config.model import Route
@@ -22,7 +20,7 @@ from tokenweir.net import headers, sse
 from tokenweir.net.event import Event
 from tokenweir.pipeline.translation_edits import TranslationEdits
 from tokenweir.util import jsonio
-from tokenweir.util.errors import Failure, Reject, StreamCut
+from tokenweir.util.errors import Failure, Reject
 
 CHAT = classify("POST", "/v1/chat/completions")
 COUNT_IN_CHAT = classify("POST", COUNT_CHAT)
@@ -155,64 +153,43 @@ def check_is_chat(reply: Reply) -> None:
         raise Failure("The backend's reply is not a chat completion.", 502, code="backend_error")
 
 
-def _is_ending(event: Event) -> bool:
-    return event.is_error or any(each.get("finish_reason") for each in choices_of(event._peek()))
-
-
 def _reply(status: int, body: bytes, content_type: str, chat: headers.Headers) -> Reply:
     headers.forget_digests(sent := chat.copy())
     sent["Content-Type"] = content_type
     return Reply._from_wire(body, status, sent)
 
 
-class TranslatedStream(UpstreamResponse):
-    """A fallback's chat stream, as the stream of the API that the chain sees."""
+class TranslatingFramer(sse.Framer):
+    """It cuts a fallback's chat stream into the events of the API that the chain sees."""
 
-    def __init__(self, chat: UpstreamResponse, translation: Translation, max_event: int) -> None:
-        self.status, self.headers, self.length = chat.status, chat.headers, None
-        self.headers["Content-Type"] = "text/event-stream"
-        self._chat = chat
+    _failure: Reject | None = None
+
+    def __init__(self, translation: Translation, max_event: int) -> None:
+        super().__init__(max_event)
         self._translation = translation
-        self._framer = sse.Framer(max_event)
-        self._put_back = b""
-        self._has_finished = self._is_over = False
+        self._translated = sse.Framer(max_event)
 
-    async def read(self) -> bytes:
-        frames, self._put_back = self._put_back, b""
-        while not (frames or self._is_over):
-            data = await self._chat.read()
-            try:
-                for event in self._framer.feed(data) if data else self._framer.finish():
-                    if sse.is_done(event):
-                        self._has_finished, data = True, b""
-                        break
-                    self._has_finished |= _is_ending(event)
-                    frames += self._translation.frames(event)
-            except StreamCut:
-                raise
-            except Reject as failure:
-                self._is_over = True
-                return frames + await self._translation.last_frames(failure)
-            if not data:
-                if not self._has_finished:
-                    raise StreamCut("The backend's stream ended before the reply was finished.")
-                self._is_over = True
-                self._chat.expect_end()
-                frames += await self._translation.last_frames(None)
-        return frames
+    def split(self, data: bytes) -> list[Event | bytes]:
+        return self._translate(super().split(data))
 
-    @property
-    def at_end(self) -> bool:
-        return self._is_over and not self._put_back
+    def _translate(self, chat: Sequence[Event | bytes]) -> list[Event | bytes]:
+        translation, frames = self._translation, []
+        try:
+            for frame in chat:
+                if sse.is_done(Event._from_line(frame) if isinstance(frame, bytes) else frame):
+                    self.has_ended = True
+                    break
+                if isinstance(frame, bytes):
+                    frames.append(translation.token_frames(frame))
+                else:
+                    frames.append(translation.frames(frame))
+        except Reject as failure:
+            self.has_ended, self._failure = True, failure
+        return [*self._translated.split(b"".join(frames))]
 
-    def unread(self, data: bytes) -> None:
-        self._put_back = data
-
-    def expect_end(self) -> None:
-        self._chat.expect_end()
-
-    def interrupt(self, reason: StreamCut) -> None:
-        self._chat.interrupt(reason)
-
-    def _let_go(self) -> None:
-        self._chat.close()
+    async def last_events(self) -> list[Event | bytes]:
+        """None of them ends a stream that was cut, and so the meter finds it incomplete."""
+        events = [] if self.has_ended else self._translate(self.finish())
+        if self.has_ended or self._translation.translator.has_finish_reason:
+            events += self._translated.split(await self._translation.last_frames(self._failure))
+        return events

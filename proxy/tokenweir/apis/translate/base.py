@@ -50,6 +50,9 @@ class Translator(abc.ABC):
 class StreamTranslator(Translator):
     """Its methods give the frames of a stream, ready to send. Any may give none."""
 
+    #: Whether a chunk has said why the reply ends.
+    has_finish_reason = False
+
     @abc.abstractmethod
     def open(self) -> bytes:
         """The opening events, once. The other methods begin with them if they are still owed."""

@@ -151,7 +151,7 @@ class ChatStream(StreamTranslator):
         if reason := _string(choice.get("finish_reason")).lower():
             if reason in _BROKEN_FINISHES:
                 raise _broken(f"The backend broke off its reply, with the reason {reason!r}.")
-            self.finish = _FINISHES.get(reason, self.finish)
+            self.finish, self.has_finish_reason = _FINISHES.get(reason, self.finish), True
         # vLLM's name and SGLang's. A number there is a token's id.
         if stop := _string(choice.get("stop_reason")) or _string(choice.get("matched_stop")):
             self.stop_string = stop

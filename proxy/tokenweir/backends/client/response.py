@@ -4,7 +4,7 @@ import abc
 import math
 from collections.abc import Callable
 
-from tokenweir.net import compression
+from tokenweir.net import compression, sse
 from tokenweir.net.headers import Headers
 from tokenweir.util.errors import StreamCut
 
@@ -29,6 +29,8 @@ class UpstreamResponse(abc.ABC):
     end_is_marked = True
     #: Set by whoever has looked at it, since its label may be wrong.
     is_event_stream = False
+    #: What cuts it into events, if they are not to be taken as they are.
+    framer: sse.Framer | None = None
     #: Each is called once, when it is closed.
     on_close: tuple[Callable[[], None], ...] = ()
     _is_closed = False

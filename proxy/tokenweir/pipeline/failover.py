@@ -361,7 +361,9 @@ class Failover:
             answer.unread(body)
             return False
         answer.close()
-        self._note(_ANSWERED, BufferedResponse(status, answer.headers, body))
+        kept = BufferedResponse(status, answer.headers, body)
+        kept.framer = answer.framer
+        self._note(_ANSWERED, kept)
         return True
 
     def _may_follow(self, failure: Failure) -> bool:

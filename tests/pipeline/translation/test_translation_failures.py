@@ -23,6 +23,7 @@ from translated_traffic import (
     whole_and_streamed,
 )
 
+EVENT_STREAM = {"Content-Type": "text/event-stream"}
 FULL = {
     "type": "exceed_context_size_error",
     "message": "request (5000 tokens) exceeds the available context size (4096 tokens)",
@@ -271,3 +272,31 @@ async def test_a_stream_whose_first_chunk_fails_still_opens(translating, chat_on
     chat_only.streams(chunk({}, "abort"), DONE)
     events = (await ask(await translating([]), RESPONSES, stream=True)).events
     assert (events[0]["type"], events[-1]["type"]) == ("response.created", "response.failed")
+
+
+@each_api
+async def test_a_fallbacks_stream_ends_at_done_though_its_body_does_not(
+    translating, chat_only, path
+):
+    chat_only.streams(ROLE, text("Hel"), 0.02, text("lo"), FINISH, 0.02, DONE, asyncio.Event())
+    result = await asyncio.wait_for(ask(await translating(None, True), path, stream=True), 5)
+    assert said(result) == "Hello" and result.events[-1]["type"] == LAST_EVENTS[path]
+
+
+@each_api
+async def test_a_fallbacks_stream_may_end_without_done(translating, chat_only, path):
+    chat_only.streams(ROLE, text("Hello"), FINISH.rstrip())
+    result = await ask(await translating(None, True), path, stream=True)
+    assert said(result) == "Hello" and result.events[-1]["type"] == LAST_EVENTS[path]
+
+
+@each_api
+async def test_a_fallbacks_error_status_with_events_is_translated(
+    translating, chat_only, overloaded, path
+):
+    chat_only.replies(frame({"error": {"message": "Busy"}}), 503, EVENT_STREAM)
+    client = await translating(None, True)
+    await ask(client, path, stream=True)
+    await overloaded.stop()
+    result = await ask(client, path, stream=True)
+    assert result.status == 503 and ends_in_an_error(result) and b"Busy" in result.body

@@ -13,9 +13,9 @@ EXTENSION_FIELDS = frozenset(
 
 def openai_endpoint(exchange: Exchange) -> Endpoint:
     """Without /v1, two paths are llama.cpp's own, but to other servers they are still OpenAI's."""
-    if exchange.path == "/completions":
+    if (path := exchange.path) == "/completions":
         return "completions"
-    if exchange.path == "/embeddings" and "input" in exchange.body:
+    if path == "/embeddings" and "input" in exchange.body:
         return "embeddings"
     return exchange.endpoint
 

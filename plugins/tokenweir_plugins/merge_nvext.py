@@ -10,6 +10,8 @@ from tokenweir_plugins._extension_fields import (
     object_at,
 )
 
+_OF_INTEREST = EXTENSION_FIELDS | {"nvext"}
+
 
 @dataclass
 class MergeNvext:
@@ -20,7 +22,7 @@ class MergeNvext:
     @hookimpl
     def on_request(self, exchange: Exchange) -> None:
         body = exchange.body
-        if not exchange.generates:
+        if _OF_INTEREST.isdisjoint(body) or not exchange.generates:
             return
         nvext = body.get("nvext")
         if isinstance(nvext, dict) and not EXTENSION_FIELDS.isdisjoint(nvext):

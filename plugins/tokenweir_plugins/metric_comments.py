@@ -30,8 +30,9 @@ class MetricComments:
     @hookimpl
     def on_response(self, exchange: Exchange, reply: Reply) -> None:
         stats = exchange.stats
-        counted = exchange.generates or stats.input_tokens is not None
-        if not (counted and self._is_wanted(exchange)) or reply.status >= 300:
+        if not self._is_wanted(exchange) or reply.status >= 300:
+            return
+        if stats.input_tokens is None and not exchange.generates:
             return
         if stats.input_tokens is not None:
             reply.headers["X-LLM-Input-Tokens"] = str(stats.input_tokens)
@@ -42,7 +43,7 @@ class MetricComments:
 
     @hookimpl
     def on_stream(self, exchange: Exchange, events: AsyncIterator[Event]) -> AsyncIterator[Event]:
-        if not (exchange.generates and self._is_wanted(exchange)):
+        if not (self._is_wanted(exchange) and exchange.generates):
             return events
         counts = _Counts(exchange.stats)
         bypass = TokenBypass(events, comment=counts.report)
@@ -52,7 +53,7 @@ class MetricComments:
     def _is_wanted(self, exchange: Exchange) -> bool:
         # Looked for in every hook: an earlier plugin may have answered before our on_request.
         nvext = exchange.body.get("nvext")
-        annotations = nvext.get("annotations") if isinstance(nvext, dict) else None
+        annotations = nvext and isinstance(nvext, dict) and nvext.get("annotations")
         if nvext and isinstance(annotations, list) and _ANNOTATION in annotations:
             exchange.state[_ANNOTATION] = True
             nvext["annotations"] = [name for name in annotations if name != _ANNOTATION]

@@ -31,7 +31,7 @@ class TrimEmpty:
     @hookimpl
     def on_response(self, exchange: Exchange, reply: Reply) -> None:
         # By what the backend sent: a reply that was filtered down to nothing is not a blank one.
-        if exchange.endpoint not in _ENDPOINTS or exchange.stats.has_output or reply.is_error:
+        if exchange.stats.has_output or exchange.endpoint not in _ENDPOINTS or reply.is_error:
             return
         if choices_of(reply.json) and not carries_output(reply.json):
             self._found_blank_reply(exchange)
@@ -98,7 +98,8 @@ class _Trimmer:
         for choice in choices_of(chunk):
             index = _index_of(choice)
             if index not in self._introduced:
-                kept += self._needed_openers(index, choice, chunk)
+                if min(self.openers, default=index) < index or choice.get("logprobs"):
+                    kept += self._needed_openers(index, choice, chunk)
                 self._introduce(choice, index)
             is_idle = index in self.held or index not in self.flowing
             if is_idle and carries_output({"choices": [choice]}):

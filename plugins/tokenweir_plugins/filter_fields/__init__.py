@@ -48,6 +48,9 @@ class FilterFields:
 
     def _filters(self, exchange: Exchange) -> list["_Filter"]:
         """The operator's go first, so that a request cannot win back what they remove."""
+        requested = self._requested(exchange)
+        if not (requested or self.keep or self.drop):
+            return []
         endpoint = exchange.endpoint
         if endpoint == "other" and _STORED_RESPONSE.search(exchange.path):
             endpoint = "responses"
@@ -57,18 +60,18 @@ class FilterFields:
         if self.drop and (paths := _for_exchange(self.drop, exchange)):
             filters.append(_Filter("drop", paths, endpoint))
         if exchange.client_endpoint != exchange.endpoint:
-            self._filter_translation(exchange)
-        elif paths := self._requested(exchange):
-            filters.append(_Filter("flat" if endpoint in _NATIVE else "keep", paths, endpoint))
+            self._filter_translation(exchange, requested)
+        elif requested:
+            filters.append(_Filter("flat" if endpoint in _NATIVE else "keep", requested, endpoint))
         return filters
 
-    def _filter_translation(self, exchange: Exchange) -> None:
+    def _filter_translation(self, exchange: Exchange, requested: list[str]) -> None:
         """The hooks see chat, but these paths are those of the client's API."""
         endpoint, edits = exchange.client_endpoint, TranslationEdits.of(exchange)
         wanted: list[tuple[Literal["keep", "drop"], list[str] | None]] = [
             ("keep", self.keep.get(endpoint) if isinstance(self.keep, dict) else None),
             ("drop", self.drop.get(endpoint) if isinstance(self.drop, dict) else None),
-            ("keep", self._requested(exchange)),
+            ("keep", requested),
         ]
         for each in [_Filter(action, paths, endpoint) for action, paths in wanted if paths]:
             edits.reply.append(each.whole_off_loop)
@@ -77,10 +80,9 @@ class FilterFields:
     def _requested(self, exchange: Exchange) -> list[str]:
         # Looked for in every hook: an earlier plugin may have answered before our on_request.
         key = ("filter_fields", id(self))
-        for name in _REQUEST_FIELDS:
-            if name in exchange.body:
-                paths = _checked(name, exchange.body.pop(name))
-                exchange.state[key] = exchange.state.get(key, []) + paths
+        for name in filter(exchange.body.__contains__, _REQUEST_FIELDS):
+            paths = _checked(name, exchange.body.pop(name))
+            exchange.state[key] = exchange.state.get(key, []) + paths
         requested: list[str] = exchange.state.get(key, [])
         return requested
 

@@ -12,7 +12,14 @@ from tokenweir.apis.base import Api, Call, Json, Split, in_one_piece
 from tokenweir.apis.content import choice_has_output, choices_of
 from tokenweir.apis.deltas import Piece, Progress, Reading, by_index, only
 from tokenweir.apis.texts import Trail, texts_under
-from tokenweir.apis.usage import Counts, as_count, as_object, estimate_chunk, read_counts
+from tokenweir.apis.usage import (
+    MAY_HOLD_COUNTS,
+    Counts,
+    as_count,
+    as_object,
+    estimate_chunk,
+    read_counts,
+)
 from tokenweir.net.event import Event
 
 DONE = b"data: [DONE]\n\n"
@@ -84,7 +91,8 @@ class Chat(Api):
             if type(choice) is dict:
                 progress.last_choice = index = as_count(choice.get("index")) or 0
                 if choice.get("finish_reason"):
-                    is_finished[index] = may_report = True
+                    is_finished[index] = True
+                    may_report = may_report or not MAY_HOLD_COUNTS.isdisjoint(event)
                 else:
                     is_finished.setdefault(index, False)
                 may_report = may_report or "usage" in choice

@@ -37,7 +37,9 @@ _MORE_INPUT = (
 _WRAPPERS = ("response", "message", "x_groq", "delta")
 _OWN_MEMBERS = ("usage", "usageMetadata", "meta", "timings", *_INPUT[-2:], *_OUTPUT[-2:])
 _OPENAIS = frozenset(each[0] for each in (_INPUT, _OUTPUT, _TOTAL, _INPUT_DETAILS, _OUTPUT_DETAILS))
-_MAY_REPORT = frozenset({*_OWN_MEMBERS, *_WRAPPERS, "choices"})
+#: The members that may hold counts, outside the choices.
+MAY_HOLD_COUNTS = frozenset({*_OWN_MEMBERS, *_WRAPPERS})
+_MAY_REPORT = MAY_HOLD_COUNTS | {"choices"}
 _MORE_THAN_A_DELTA = _MAY_REPORT - {"delta"} | {"error"}
 
 BYTES_PER_TOKEN = 4
@@ -241,9 +243,10 @@ def _if_small(raw: msgspec.Raw) -> Any:
 
 
 def as_count(value: Any) -> int | None:
-    if type(value) is float and value.is_integer():  # Cohere writes 12.0.
-        value = int(value)
-    return value if type(value) is int and 0 <= value < 2**53 else None
+    if type(value) is int:
+        return value if 0 <= value < 2**53 else None
+    is_whole = type(value) is float and value.is_integer()  # Cohere writes 12.0.
+    return as_count(int(value)) if is_whole else None
 
 
 def _first(fields: Json, names: tuple[str, ...]) -> int | None:

@@ -73,8 +73,8 @@ def offer_key_as_bearer(headers: Headers) -> None:
 
 def forget_digests(headers: Headers) -> None:
     """For a body that was written anew."""
-    for name in _DIGESTS:
-        headers.popall(name, None)
+    for name in filter(headers.__contains__, _DIGESTS):
+        del headers[name]
 
 
 def sendable(headers: Headers) -> Headers:

@@ -25,7 +25,7 @@ _DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)")
 _DATED_VERSION = re.compile(r"(?:^|&)api-version=(\d{4}-\d\d-\d\d)")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Address:
     #: Safe to show: it has neither the password nor the query.
     url: str

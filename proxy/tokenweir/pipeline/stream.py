@@ -127,10 +127,10 @@ class Stream:
     async def _events(
         self, writer: StreamWriter, stages: StreamStages
     ) -> AsyncGenerator[Event, None]:
-        meter, failover = self._meter, self._failover
+        meter, failover, stats = self._meter, self._failover, self._exchange.stats
         while True:
             framer = self._framer or sse.Framer(self._config.max_body)
-            extra_usage, is_opening = failover.forwarder.extra_usage if failover else None, True
+            extra_usage = failover.forwarder.extra_usage if failover else None
             reader = StreamReader(self._upstream, framer, extra_usage, meter, stages, writer)
             self._reader = reader
             try:
@@ -148,8 +148,8 @@ class Stream:
                                 self._terminator = event._encode()
                                 self._upstream.expect_end()
                                 return
-                            if is_opening and (is_opening := self._is_unseen(writer)):
-                                self._leave_if_failing(event)
+                            if not stats.has_output and self._api.is_server_error(event):
+                                self._leave_if_possible(event, writer)
                             meter.see_event(event, reader.read_at)
                             if self._on_event is not None:
                                 await self._on_event(event)
@@ -197,9 +197,9 @@ class Stream:
     def _is_unseen(self, writer: StreamWriter) -> bool:
         return self._meter.has_said_nothing and not writer.has_events
 
-    def _leave_if_failing(self, event: Event) -> None:
-        if self._api.is_server_error(event) and self._failover and self._failover.can_move_on():
-            raise ServerError(event)
+    def _leave_if_possible(self, error: Event, writer: StreamWriter) -> None:
+        if self._is_unseen(writer) and self._failover and self._failover.can_move_on():
+            raise ServerError(error)
 
     async def _resume(self, cut: StreamCut, is_unseen: bool) -> bool:
         reader = caller.current.get()

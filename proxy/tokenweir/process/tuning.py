@@ -10,6 +10,9 @@ import prometheus_client
 
 def set_up() -> None:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    # glibc gives freed memory back to the system above a threshold, which it raises to twice the
+    # largest block freed so far. Without this one, large bodies cause page faults time and again.
+    bytes(8 * 2**20)
     if sys.platform != "win32":
         import resource
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 
 from aiohttp import web
 
@@ -34,7 +34,7 @@ class Server:
         self._sockets = sockets
         self._port = sockets[0].getsockname()[1]
         self._tls = config.listen.tls()
-        self._http = PlainServer(lambda request: self._app_for(request).handle(request), config)
+        self._http = PlainServer(self._handle, config)
         self._listeners: list[asyncio.AbstractServer] = []
         self._prepared: App | None = None
         #: Earlier configs, each with the task that closes it after its last request.
@@ -53,13 +53,13 @@ class Server:
             each.close()
         await self.app.router.preload()
 
-    def _app_for(self, request: web.BaseRequest) -> App:
+    def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
         """A key that a reload revokes, adds or changes does not wait for its models to load."""
         old, new = self.app, self._prepared
         if new is None or not new.config.keys or request.path in HEALTH_PATHS:
-            return old
+            return old.handle(request)
         is_unchanged = old.config.keys and _key_of(request, old) == _key_of(request, new)
-        return old if is_unchanged else new
+        return (old if is_unchanged else new).handle(request)
 
     async def prepare(self, config: Config) -> None:
         """Get another config ready beside the running one. `settle` or `prepare` comes next."""

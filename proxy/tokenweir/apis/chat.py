@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -37,7 +37,7 @@ class _Choice(msgspec.Struct, gc=False):
     index: int = 0
     delta: _Delta = _Delta()
     text: str | None = None
-    finish_reason: Any = None
+    finish_reason: Literal[""] | None = None
 
 
 class _UsualChunk(msgspec.Struct, gc=False):
@@ -46,7 +46,7 @@ class _UsualChunk(msgspec.Struct, gc=False):
     choices: tuple[_Choice]
     usage: Json | None = None
     timings: Json | None = None
-    error: Any = None
+    error: None = None
 
 
 glance = msgspec.json.Decoder(_UsualChunk).decode

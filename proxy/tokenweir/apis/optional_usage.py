@@ -33,6 +33,7 @@ _MISTRAL = re.compile("mi[sx]tral|(mini|code|magi|dev)stral")
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 # vLLM writes its usage chunk straight after the last finish reason, with no model step between.
 _WAIT_FOR_USAGE = 0.005
+_QUOTED = {"usage": b'"usage"', "timings": b'"timings"'}
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -134,10 +135,9 @@ class ExtraUsage:
         """Without parsing, if the member is absent or comes last. None leaves it to `hide`."""
         if not self.hide_running:
             return data
-        name = b'"%b":' % self.member.encode()
-        before, found, value = data.rpartition(name)
-        if not found:
-            return None if name[:-1] in data else data
+        if (name := _QUOTED[self.member]) not in data:
+            return data
+        before, name, value = data.rpartition(name + b":")
         try:
             # It parses only if nothing but the chunk's closing brace follows it.
             _check_json(value[:-1])

@@ -85,27 +85,27 @@ class Hold:
         Otherwise bodies that arrive together could each take a part, and none could finish.
         """
         budget, limit, need = self._budget, self._limit, max(size, may_reach)
-        largest = int(limit * _LARGEST)
-        if (taken := min(size, largest) - self.size) <= 0:
-            return True
-        more = min(need, largest) - self.size
+        if budget.used + need > limit * _LARGEST:  # Below this, there is room for anyone.
+            size = min(size, int(limit * _LARGEST))
+            if size > self.size and not self._has_room(need):
+                return False
+        if size > self.size:
+            budget._change(self._client, size - self.size)
+            self.size = size
+        return True
+
+    def _has_room(self, need: int) -> bool:
+        budget, limit = self._budget, self._limit
+        more = min(need, int(limit * _LARGEST)) - self.size
         free = limit - budget.used - more
         held = budget._by_client.get(self._client, 0) + more
-        reserve = (
-            _REPLY
-            if self._is_reply
-            else _LARGE_REQUEST
-            if need > limit * _SMALL
-            else _SMALL_REQUEST
-        )
-        if free < held * reserve:
+        for_request = _LARGE_REQUEST if need > limit * _SMALL else _SMALL_REQUEST
+        if free < held * (_REPLY if self._is_reply else for_request):
             # A body may prove larger than it was let in for. So that such bodies do not all wait
             # for each other, one of a client's at a time may then go as deep as a reply.
             if not (self.size and free >= held * _REPLY and self._may_overdraw(need)):
                 return False
             budget._overdrawn[self._client] = self
-        self.size += taken
-        budget._change(self._client, taken)
         return True
 
     def _may_overdraw(self, need: int) -> bool:

@@ -1,5 +1,6 @@
 """A reply over HTTP/1.1 that is written straight to the transport, as aiohttp would write it."""
 
+import asyncio
 import functools
 import time
 from email.utils import formatdate
@@ -10,6 +11,15 @@ from aiohttp.http import RESPONSES, SERVER_SOFTWARE
 from tokenweir.net import headers
 
 LAST_CHUNK = b"0\r\n\r\n"
+_WORTH_JOINING = 16 * 1024
+
+
+def write_message(transport: asyncio.WriteTransport, head: bytes, body: bytes) -> None:
+    """In one system call, and without a copy of a large body."""
+    if len(body) < _WORTH_JOINING:
+        transport.write(head + body)
+    else:
+        transport.writelines((head, body))
 
 
 def may_be_direct(request: web.BaseRequest, status: int) -> bool:

@@ -46,6 +46,8 @@ class Framer:
             events = [Event._from_frame(frame + end) for frame, end in frames]
         elif data.startswith(b"data: "):
             whole, blank_line, rest = data.rpartition(b"\n\n")
+            if not (rest or LF in whole):  # As when tokens come one by one.
+                return [whole[6:]]
             events = lines = whole[6:].split(b"\n\ndata: ") if blank_line else []
             if LF in b"".join(lines):
                 events = [frame for each in lines for frame in _frames_in(each)]

@@ -13,8 +13,7 @@ from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net import headers, websocket
-from tokenweir.net.body_budget import UNCOUNTED
-from tokenweir.net.direct_response import DirectResponse, may_be_direct
+from tokenweir.net.direct_response import DirectResponse, may_be_direct, write_message
 from tokenweir.pipeline.client_connection import reset
 from tokenweir.pipeline.translation import Translation
 from tokenweir.plugin_host.chain import Chain, blame
@@ -72,11 +71,7 @@ class Responder:
         protocol = self.request.protocol
         if (transport := protocol.transport) is None or transport.is_closing():
             raise ConnectionResetError
-        if len(body) > UNCOUNTED:  # Joining them would take twice the memory.
-            transport.write(direct.head)
-            transport.write(body)
-        else:
-            transport.write(direct.head + body)
+        write_message(transport, direct.head, body)
         if protocol.writing_paused:
             await self.request.writer.drain()
         return direct  # type: ignore[no-any-return]

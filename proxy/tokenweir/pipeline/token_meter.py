@@ -99,7 +99,7 @@ class TokenMeter:
         delta = choice.delta
         text = delta.content or delta.reasoning_content or delta.reasoning or choice.text
         index = choice.index
-        if not text or choice.finish_reason or chunk.error or index not in progress.flowing:
+        if not text or index not in progress.flowing:
             return None
         progress.last_choice = index
         stats = self._stats

@@ -16,6 +16,7 @@ from tokenweir.backends.client.response import (
     fell_silent,
 )
 from tokenweir.net import headers
+from tokenweir.net.direct_response import write_message
 from tokenweir.net.headers import Headers
 from tokenweir.util.errors import StreamCut
 
@@ -40,7 +41,7 @@ class Connection(asyncio.Protocol):
         )
         self._fields: list[tuple[str, str]] = []
         #: It is shown what arrives during a wait, which goes on if it uses that up.
-        self.uses_up: Callable[[bytes], bool] | None = None
+        self._uses_up: Callable[[bytes], bool] | None = None
         #: What ended such a wait.
         self.left: bytes | Exception | None = None
         self._patience = 0.0
@@ -60,11 +61,14 @@ class Connection(asyncio.Protocol):
         self._is_asked, self._is_last = True, is_last
         self.has_heard = self.is_complete = False
         self.status = self._unread = 0
-        self._transport.writelines((head, body))
+        write_message(self._transport, head, body)
 
-    def wait(self, seconds: float | None) -> asyncio.Future[None]:
+    def wait(
+        self, seconds: float | None, uses_up: Callable[[bytes], bool] | None = None
+    ) -> asyncio.Future[None]:
         """For more of the answer or the loss of the connection. None keeps the last deadline."""
         self._waiter = waiter = self.loop.create_future()
+        self._uses_up = uses_up
         if seconds is not None:
             self._patience = seconds
             self._deadline.set(seconds)
@@ -81,7 +85,7 @@ class Connection(asyncio.Protocol):
 
     def release(self, end_is_near: bool) -> None:
         """Keep the connection if it is clean, or soon will be."""
-        self._waiter = self.uses_up = self.left = None
+        self._waiter = self._uses_up = self.left = None
         if self.is_lost:
             return
         if self.is_complete and self._may_keep and not self._transport.get_write_buffer_size():
@@ -114,7 +118,7 @@ class Connection(asyncio.Protocol):
             self._wake()
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter, self._waiter, self._uses_up = self._waiter, None, None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 
@@ -125,11 +129,21 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.has_heard = True
-        self._unread += len(data)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return self.abort()
+        waiter = self._waiter
+        if waiter and self._uses_up and self.pieces and not (self.is_complete or waiter.done()):
+            try:
+                if self._uses_up(data := self.take()):
+                    self._deadline.at = self.loop.time() + self._patience
+                    return None
+                self.left = data
+            except Exception as error:
+                self.left = error
+            return self._wake()
+        self._unread += len(data)
         if self._unread > _MOST_UNREAD:
             if self._is_ending or (not self.status and self._unread > _LONGEST_HEAD):
                 return self.abort()
@@ -138,15 +152,6 @@ class Connection(asyncio.Protocol):
                 self._transport.pause_reading()
         if self._is_ending and self.is_complete:
             return self.release(end_is_near=False)
-        is_awaited = self._waiter is not None and not self._waiter.done()
-        if self.uses_up is not None and is_awaited and self.pieces and not self.is_complete:
-            try:
-                if self.uses_up(data := self.take()):
-                    self._deadline.at = self.loop.time() + self._patience
-                    return None
-                self.left = data
-            except Exception as error:
-                self.left = error
         return self._wake()
 
     def eof_received(self) -> None:
@@ -203,7 +208,6 @@ class HttptoolsResponse(UpstreamResponse):
                 return b""
             if connection.is_lost:
                 break
-            connection.uses_up = None
             await connection.wait(self._idle)
         if connection.timed_out:
             raise fell_silent(self._idle)
@@ -216,11 +220,10 @@ class HttptoolsResponse(UpstreamResponse):
                 if not uses_up(data := connection.take()):
                     return data
                 continue
-            connection.uses_up = uses_up
-            await connection.wait(self._idle)
+            await connection.wait(self._idle, uses_up)
             if self._is_closed:
                 break
-            left, connection.left, connection.uses_up = connection.left, None, None
+            left, connection.left = connection.left, None
             if isinstance(left, Exception):
                 raise left
             if left is not None:

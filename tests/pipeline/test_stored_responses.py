@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import tracemalloc
 
 import pytest
 from aiohttp import web
@@ -216,3 +217,22 @@ async def test_a_fetched_response_meets_the_plugins_that_it_was_made_under(proxy
     made = await create(client, A)
     assert "output" not in made
     assert (await client.get(f"{PATH}/{made['id']}?model=open", **A)).json == made
+
+
+async def test_the_ids_in_a_large_reply_are_noted_without_parsing_the_rest(proxy, upstream):
+    logprobs = b",".join([b'{"token":"a","logprob":-Infinity,"bytes":[97]}'] * 100_000)
+    upstream.replies(
+        b'{"id":"resp_1","object":"response","status":"completed","output":[{"type":"message",'
+        b'"id":"msg_1","content":[{"type":"output_text","text":"a","logprobs":[%b]}]}]}' % logprobs
+    )
+    client = await proxy(keys=KEYS)
+    tracemalloc.start()
+    try:
+        assert (await client.post(PATH, {"model": "m", "input": "hi"}, **A)).status == 200
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(logprobs)
+    finally:
+        tracemalloc.stop()
+    upstream.replies({})
+    for more in ({"previous_response_id": "resp_1"}, {"input": [{"id": "msg_1"}]}):
+        body = {"model": "m", "input": "hi"} | more
+        assert [(await client.post(PATH, body, **key)).status for key in (A, B)] == [200, 404]

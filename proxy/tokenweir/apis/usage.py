@@ -190,6 +190,11 @@ class _Choice(msgspec.Struct):
     usage: msgspec.Raw = msgspec.Raw()
 
 
+class _Item(msgspec.Struct):
+    id: Any = None
+
+
+_items = msgspec.json.Decoder(list[_Item | str | None] | None).decode
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _choices = msgspec.json.Decoder(list[_Choice] | None).decode
 _OUTLINED = (*_OWN_MEMBERS, "x_groq", "error", "object", "type")
@@ -205,26 +210,31 @@ def usage_at_either_end(data: bytes) -> bytes | None:
     return b"{%b}" % found[1] if found else None
 
 
-def outline(data: bytes) -> tuple[Json, int]:
+def outline(data: bytes, with_ids: bool = False) -> tuple[Json, int]:
     """The parts of a reply that metering reads, and the size in bytes of what it says.
 
     Logprobs and embeddings are skipped over, since as objects they take many times their size.
+    `with_ids` adds a Responses object's `id` and `status`, and the ids of its `output`.
     """
     try:
         try:
-            return _outline(data)
+            return _outline(data, with_ids)
         except ValueError:
             # Servers also send these and lone surrogates, which msgspec refuses.
             for odd, plain in ((b"Infinity", b"0"), (b"NaN", b"0"), (rb"\ud", rb"\u0")):
                 data = data.replace(odd, plain)
-            return _outline(data)
+            return _outline(data, with_ids)
     except (ValueError, RecursionError):
         return {}, 0
 
 
-def _outline(data: bytes) -> tuple[Json, int]:
+def _outline(data: bytes, with_ids: bool) -> tuple[Json, int]:
     members = _members(data)
     json = {name: _if_small(members[name]) for name in _OUTLINED if name in members}
+    if with_ids:
+        json |= {name: _if_small(members[name]) for name in ("id", "status") if name in members}
+        items = _items(members["output"]) if "output" in members else None
+        json["output"] = [{"id": item.id} for item in items or () if isinstance(item, _Item)]
     if "choices" in members and (choices := _choices(members["choices"])):
         json["choices"] = [
             {name: _if_small(getattr(choice, name)) for name in _Choice.__struct_fields__}

@@ -28,7 +28,7 @@ from tokenweir.pipeline.quota import Account
 from tokenweir.pipeline.request_body import RequestBody, read_request
 from tokenweir.pipeline.response import Responder
 from tokenweir.pipeline.services import Services
-from tokenweir.pipeline.stored_responses import StoredIds
+from tokenweir.pipeline.stored_responses import StoredIds, ids_in
 from tokenweir.pipeline.stream import Stream
 from tokenweir.pipeline.token_meter import TokenMeter
 from tokenweir.pipeline.translation import (
@@ -326,7 +326,7 @@ class RequestHandler:
         elif stored.matters and not (
             self._exchange.backend and self._exchange.backend.is_translated
         ):
-            await stored.note(json := seen._peek(), self._exchange._model, replica)
+            await stored.note(json := ids_in(seen), self._exchange._model, replica)
             if self._account:
                 self._account.see(json, self._services.unseen_output)
 

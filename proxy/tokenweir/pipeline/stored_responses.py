@@ -5,17 +5,27 @@ A server sees only the proxy's key, so the proxy has to remember whose each id i
 
 from typing import Any, NamedTuple
 
-from tokenweir.apis import stored
+from tokenweir.apis import stored, usage
 from tokenweir.apis.endpoints import Target
 from tokenweir.backends.replica import Replica
 from tokenweir.backends.router import Router
 from tokenweir.config.model import Config, Destination, Route
 from tokenweir.core.exchange import Exchange
+from tokenweir.core.reply import Reply
 from tokenweir.hub.hub import Hub
 from tokenweir.hub.stored_ids import Origin
+from tokenweir.net.body_budget import UNCOUNTED
+from tokenweir.net.payload import Payload
 from tokenweir.util.errors import Failure, Reject
 
 _MOST_IDS = 10_000
+
+
+def ids_in(seen: Payload) -> Any:
+    """Its JSON, or of a large reply just the ids, status and usage."""
+    if isinstance(seen, Reply) and len(data := seen._bytes or b"") > UNCOUNTED:
+        return usage.outline(data, with_ids=True)[0]
+    return seen._peek()
 
 
 class Home(NamedTuple):

@@ -1,6 +1,8 @@
 """Uploads, downloads and WebSockets, which are relayed as they come."""
 
 import asyncio
+import base64
+import contextlib
 import hashlib
 import random
 import tracemalloc
@@ -151,6 +153,81 @@ async def test_a_websocket_shows_how_the_backend_ended_it(proxy, echo, ending, c
         await socket.send_str(ending)
         message = await socket.receive()
     assert (message.data, message.extra) == close
+
+
+def frame_head(kind, length, is_last=True):
+    """A client's, with a mask that changes nothing."""
+    return bytes([0x80 * is_last | kind, 0x80 | 127]) + length.to_bytes(8) + bytes(4)
+
+
+@contextlib.asynccontextmanager
+async def raw_socket(client):
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(client.url.rpartition(":")[2]))
+    with contextlib.closing(writer):
+        writer.write(
+            b"GET /v1/realtime HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\n"
+            b"Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+            b"Sec-WebSocket-Key: %b\r\n\r\n" % base64.b64encode(bytes(16))
+        )
+        assert b" 101 " in await reader.readuntil(b"\r\n\r\n")
+        yield reader, writer
+
+
+@pytest.mark.parametrize("sender", ["client", "backend"])
+async def test_a_websocket_message_is_not_held_for_a_side_that_does_not_read(
+    proxy, upstream, recorder, peak_memory, sender
+):
+    async def send(write, drain):
+        write(frame_head(WSMsgType.BINARY, 60 * len(MIB)))
+        for _ in range(60):
+            write(MIB)
+            await drain()
+
+    async def handler(request):
+        await web.WebSocketResponse().prepare(request)
+        request.transport.pause_reading()
+        if sender == "backend":
+            await send(request.transport.write, request.writer.drain)
+        await asyncio.Event().wait()
+
+    upstream.handler = handler
+    options = {"passthrough": ["/v1/realtime"], "timeouts": {"idle": 0.3, "send": 0.3}}
+    async with raw_socket(await proxy([str(recorder)], **options)) as (_, writer):
+        sending = (
+            asyncio.create_task(send(writer.write, writer.drain)) if sender == "client" else None
+        )
+        await eventually(lambda: recorder.seen)
+        assert peak_memory() < 15 * len(MIB)
+        assert (recorder.seen[0].outcome == "failed") == (sender == "client")
+        writer.transport.abort()
+        await asyncio.gather(*filter(None, [sending]), return_exceptions=True)
+
+
+async def test_a_websocket_message_has_a_limit_over_all_its_frames(proxy, echo):
+    async with raw_socket(await proxy(max_body_mib=1)) as (reader, writer):
+        piece, ping = bytes(600_000), b"\x89\x80" + bytes(4)
+        for _ in range(2):
+            writer.write(frame_head(WSMsgType.BINARY, len(piece)) + piece)
+            assert (await reader.readexactly(10 + len(piece)))[10:] == piece
+        writer.write(frame_head(WSMsgType.BINARY, len(piece), is_last=False) + piece + ping)
+        assert await reader.readexactly(2) == b"\x8a\x00"
+        writer.write(frame_head(WSMsgType.CONTINUATION, len(piece)))
+        assert await reader.read() == b"\x88\x02" + (1009).to_bytes(2)
+
+
+async def test_a_websocket_may_speak_and_end_with_its_handshake(proxy, upstream, recorder):
+    async def handler(request):
+        await (socket := web.WebSocketResponse()).prepare(request)
+        await socket.send_str("hello")
+        request.transport.close()
+        return socket
+
+    upstream.handler = handler
+    client = await proxy([str(recorder)], passthrough=["/v1/realtime"])
+    async with client.session.ws_connect(f"{client.url}/v1/realtime") as socket:
+        assert [(await socket.receive()).data for _ in range(2)] == ["hello", 1011]
+    await eventually(lambda: recorder.seen)
+    assert recorder.seen[0].outcome == "failed"
 
 
 async def test_a_websocket_can_be_refused_by_either(proxy, upstream, recorder):

@@ -46,11 +46,6 @@ def without_framing(headers: Headers) -> Headers:
     return sendable(_without(headers, NOT_FOR_BACKENDS))
 
 
-def without_handshake(headers: Headers) -> Headers:
-    """Each hop of a WebSocket has its own handshake."""
-    return without_prefixes(headers, ("sec-websocket-", "upgrade"))
-
-
 def for_client(headers: Headers | CIMultiDictProxy[str]) -> Headers:
     return _without(headers, _FRAMING)
 

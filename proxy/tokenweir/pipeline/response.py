@@ -118,14 +118,13 @@ class Responder:
         return response
 
     async def relay_socket(self, upstream: UpstreamWebSocket, limit: int) -> web.StreamResponse:
-        self._begun = response = websocket.accept(upstream.socket, limit)
-        response.headers.update(self._with_added(upstream.headers))
-        if not response.can_prepare(self.request):
-            raise Reject("This is not a valid WebSocket handshake.")
-        await response.prepare(self.request)
-        self.status = upstream.status
-        if await websocket.relay(response, upstream.socket):
-            self.status = 502
+        upstream.headers.update(websocket.UPGRADE)
+        response = await self.begin(upstream.status, upstream.headers)
+        response.force_close()
+        protocol: Any = self.request.protocol
+        protocol.set_parser(client := websocket.Side(protocol))
+        self.end(upstream.status)
+        await websocket.relay(client, upstream.side, limit, lambda: self.end(502))
         return response
 
     def send_error(self, error: Exception) -> web.StreamResponse:

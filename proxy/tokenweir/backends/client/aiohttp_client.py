@@ -17,7 +17,7 @@ from tokenweir.backends.client.common import KEEP_IDLE_CONNECTIONS, Peer
 from tokenweir.backends.client.dns import Pinned
 from tokenweir.backends.client.response import UpstreamResponse
 from tokenweir.config.model import Config
-from tokenweir.net import headers
+from tokenweir.net import headers, websocket
 from tokenweir.net.headers import Headers
 from tokenweir.net.upload import Upload
 from tokenweir.util.errors import Failure
@@ -55,7 +55,6 @@ class AiohttpClient:
     def __init__(self, peer: Peer, config: Config) -> None:
         self._peer = peer
         self._timeouts = config.timeouts
-        self._max_message = config.max_body
         self._lingering = Lingering()
         resolver = Pinned(peer.pinned) if peer.pinned else None
         tcp: dict[str, Any] = {"limit": 0, "ssl": peer.tls or True, "resolver": resolver}
@@ -80,7 +79,6 @@ class AiohttpClient:
             max_field_size=headers.MAX_LINE,
         )
         self._session = new_session()
-        self._socket_session = new_session(middlewares=[_refuse_redirect], connector_owner=False)
         self._unpooled_session = new_session(connector=unpooled)
         # aiohttp would silently repeat a PUT or a DELETE, however long the server had worked on it.
         # It has no public way to turn that off.
@@ -103,7 +101,7 @@ class AiohttpClient:
             async with asyncio.timeout(self._timeouts.first_byte) as waiting:
                 _reused_at.set(None)
                 if "Upgrade" in sent:
-                    return await self._open_socket(url, sent), ""
+                    websocket.ask_to_upgrade(sent)
                 if isinstance(body, Upload):
                     # The wait for an answer starts when the upload has ended.
                     body.on_progress = lambda: waiting.reschedule(
@@ -127,25 +125,21 @@ class AiohttpClient:
         finally:
             if isinstance(body, Upload):
                 body.on_progress = None
+        if "Upgrade" in sent:
+            return self._as_socket(response), ""
         if promise := response.headers.get("Keep-Alive"):
             # aiohttp has this for a whole pool only, and no public way to change it.
             self._connector._keepalive_timeout = common.seconds_to_keep(promise)
         answer = AiohttpResponse(response, self._timeouts.idle, self._lingering)
         return answer, response.headers.get("Content-Encoding", "")
 
-    async def _open_socket(self, url: URL, sent: Headers) -> UpstreamResponse:
-        offered = ",".join(sent.getall("Sec-WebSocket-Protocol", ())).replace(",", " ").split()
-        sent.popall("Connection", None)  # The handshake has its own.
-        socket = await self._socket_session.ws_connect(
-            url,
-            headers=headers.without_handshake(sent),
-            protocols=offered,
-            autoping=False,
-            autoclose=False,
-            max_msg_size=self._max_message,
-            proxy=self._peer.proxy,
-        )
-        return UpstreamWebSocket(socket)
+    def _as_socket(self, response: aiohttp.ClientResponse) -> UpstreamResponse:
+        protocol = response.connection and response.connection.protocol
+        if response.status == 101 and protocol is not None and protocol.upgraded:
+            return UpstreamWebSocket(response, self._timeouts.idle)
+        response.close()
+        message = f"{self._peer.name} answered the WebSocket handshake with {response.status}."
+        raise Failure(message, response.status if 400 <= response.status < 600 else 502)
 
     def _failure(self, error: Exception) -> Exception:
         """In our own words, since aiohttp's may quote the URL or the headers."""
@@ -160,9 +154,6 @@ class AiohttpClient:
             return common.slow_probe(name)
         if isinstance(error, TimeoutError):
             return common.too_slow(name, self._timeouts.first_byte)
-        if isinstance(error, aiohttp.WSServerHandshakeError):
-            message = f"{name} answered the WebSocket handshake with {error.status}."
-            return Failure(message, error.status if 400 <= error.status < 600 else 502)
         if isinstance(error, _HUNG_UP):
             return common.hung_up(name, _reused_at.get())
         return common.no_answer(name, type(error).__name__)
@@ -170,20 +161,8 @@ class AiohttpClient:
     async def close(self) -> None:
         for response in self._lingering:
             response.close()
-        await self._socket_session.close()
         await self._unpooled_session.close()
         await self._session.close()
-
-
-async def _refuse_redirect(
-    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-) -> aiohttp.ClientResponse:
-    """A WebSocket handshake would follow one, and take our key along."""
-    response = await send(request)
-    if 300 <= response.status < 400:
-        response.close()
-        raise aiohttp.WSServerHandshakeError(response.request_info, (), status=response.status)
-    return response
 
 
 class _Bytes(aiohttp.BytesPayload):

@@ -14,7 +14,7 @@ from tokenweir.backends.client.response import (
     UpstreamResponse,
     fell_silent,
 )
-from tokenweir.net import headers
+from tokenweir.net import headers, websocket
 from tokenweir.util.errors import StreamCut
 
 #: Closed by us, and waiting a moment for their last bytes.
@@ -85,13 +85,15 @@ class AiohttpResponse(UpstreamResponse):
 class UpstreamWebSocket(BufferedResponse):
     """A WebSocket that the backend has accepted."""
 
-    def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
-        # aiohttp has no public way to the handshake's headers, or to drop the socket at once.
-        self._handshake = socket._response
-        super().__init__(
-            101, headers.without_handshake(headers.for_client(self._handshake.headers)), b""
-        )
-        self.socket = socket
+    def __init__(self, handshake: aiohttp.ClientResponse, idle: float) -> None:
+        super().__init__(handshake.status, headers.for_client(handshake.headers), b"")
+        self._handshake = handshake
+        assert handshake.connection is not None and handshake.connection.protocol is not None
+        protocol = handshake.connection.protocol
+        self.side = websocket.Side(protocol, idle)
+        protocol.set_parser(self.side, self.side.reader)
+        if not protocol.connected:  # It closed just after the handshake.
+            self.side.feed_eof()
 
     def _let_go(self) -> None:
         self._handshake.close()

@@ -462,3 +462,18 @@ async def test_a_failed_request_is_freed_without_the_garbage_collector(
         await eventually(lambda: watcher.seen)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("value", ['[1.0,1,true,"é"]', "1" + "0" * 30, "-Infinity", r'"\ud800"'])
+async def test_each_attempt_starts_from_the_same_values(replicated, three, plugin, value):
+    marking = plugin("""
+        @hookimpl
+        def on_forward(exchange):
+            exchange.body["marks"].append(1)
+    """)
+    for replica in three:
+        replica.replies({}, 503)
+    client = await replicated([str(marking)], retries=2)
+    await client.post(CHAT, f'{{"model":"m","marks":[],"odd":{value}}}'.encode())
+    expected = f'{{"model":"m","marks":[1],"odd":{value}}}'.encode()
+    assert [replica.last.body for replica in three] == [expected] * 3

@@ -135,18 +135,18 @@ class ExtraUsage:
         """Without parsing, if the member is absent or comes last. None leaves it to `hide`."""
         if not self.hide_running:
             return data
-        if (name := _QUOTED[self.member]) not in data:
+        before, name, value = data.rpartition(_QUOTED[self.member])
+        if not name:
             return data
-        before, name, value = data.rpartition(name + b":")
         try:
             # It parses only if nothing but the chunk's closing brace follows it.
-            _check_json(value[:-1])
+            _check_json(value[1:-1])
         except ValueError:
             return None
-        if not (before.endswith(b",") and value.endswith(b"}")):
+        if not (before.endswith(b",") and value.startswith(b":") and value.endswith(b"}")):
             return None
-        if self._leaves_null(before) or (self.keeps_nulls and value.lstrip() == b"null}"):
-            return before + name + b"null}"
+        if self._leaves_null(before) or (self.keeps_nulls and value[1:].lstrip() == b"null}"):
+            return before + name + b":null}"
         return before[:-1] + b"}"
 
 

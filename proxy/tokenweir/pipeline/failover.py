@@ -9,8 +9,8 @@ import functools
 import math
 import re
 import time
-from collections.abc import Awaitable
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
 from tokenweir.backends.client.response import BufferedResponse, UpstreamResponse
 from tokenweir.backends.pool import Pool
@@ -29,7 +29,6 @@ from tokenweir.pipeline.places import Place, Places
 from tokenweir.pipeline.plugin_answers import Answer, wants_stream
 from tokenweir.pipeline.stored_responses import Home
 from tokenweir.telemetry.metrics import Metrics
-from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, Reject, StreamCut, Unreachable
 
 # With these, a server says that it did nothing. 529 is Anthropic's "overloaded".
@@ -75,7 +74,7 @@ class Failover:
     place: Place | None = None
     places: Places | None = None
     #: The request before any `on_forward`. None if there is nowhere else to send it.
-    _as_sent: tuple[bytes | Upload, Headers] | None = None
+    _as_sent: tuple[Callable[[], dict[str, Any]], Headers] | None = None
     _setbacks: tuple[_Setback, ...] = ()
     _gave_500: tuple[Replica, ...] = ()
     #: Engines that were restarting. They are waited for once all else has failed.
@@ -110,7 +109,7 @@ class Failover:
         # A name with one address may have another by the time that this fails.
         has_choice = len(stops) > 1 or len(replicas) > 1 or replicas[0].pinned
         if has_choice and not (home and home.replica):
-            self._as_sent = forwarder.encode(exchange.body), exchange.headers.copy()
+            self._as_sent = forwarder.snapshot(), exchange.headers.copy()
             self._tried: set[tuple[Destination, Replica]] = set()
             self._spent = dict.fromkeys(stops, 0.0)
 
@@ -300,10 +299,8 @@ class Failover:
     def _restore_request(self) -> None:
         """Take back what `on_forward` did for the last attempt."""
         assert self._as_sent is not None
-        body, sent_headers = self._as_sent
-        is_json = self.forwarder.body.opaque is None
-        self._exchange.body = jsonio.loads(body) if is_json and isinstance(body, bytes) else {}
-        self._exchange.headers = sent_headers.copy()
+        new_body, sent_headers = self._as_sent
+        self._exchange.body, self._exchange.headers = new_body(), sent_headers.copy()
 
     def _turn_to(self, replica: Replica | None) -> None:
         if self._upstream is not None:

@@ -4,10 +4,11 @@ import functools
 import io
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 from aiohttp import hdrs, web
+from msgspec import msgpack
 
 from tokenweir.apis.endpoints import Target
 from tokenweir.apis.messages import for_chat_server
@@ -40,6 +41,7 @@ from tokenweir.pipeline.translation import (
 )
 from tokenweir.pipeline.translation_edits import TranslationEdits
 from tokenweir.plugin_host.chain import Chain, blame
+from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, Reject, Unreachable
 
 # Beyond this, JSON from a path that we do not know is a download.
@@ -138,7 +140,7 @@ class Forwarder:
         exchange, observer = self.exchange, self.observer
         if is_large := self.body.size > LARGE:
             await let_streams_run()
-        body = self.encode(json)
+        body = self._encode(json)
         if is_large:
             await let_streams_run()
         sent = self._headers_for(replica, has_fallback)
@@ -216,7 +218,16 @@ class Forwarder:
             added |= cache_salt.fields(self._config.keys, exchange, dialect, replica.url)
         return added
 
-    def encode(self, json: Json) -> bytes | Upload:
+    def snapshot(self) -> Callable[[], Json]:
+        """What gives a new copy of the body as it is now."""
+        if self.body.opaque is not None:
+            return dict
+        try:  # MessagePack escapes nothing, so it is written five times as quickly as JSON.
+            return functools.partial(msgpack.decode, msgpack.encode(self.exchange.body))
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            return functools.partial(jsonio.loads, cast(bytes, self._encode(self.exchange.body)))
+
+    def _encode(self, json: Json) -> bytes | Upload:
         try:
             return self.body.encode(self.exchange, json)
         except (TypeError, RecursionError) as error:

@@ -14,11 +14,12 @@ from tokenweir.engine.scheduling.speculation import Speculation
 class FixedCosts:
     """Stands in for measured step costs, so that no test depends on the machine's speed."""
 
-    def __init__(self, seconds):
+    def __init__(self, seconds, change=0):
+        self._change = change
         self._seconds = np.array([seconds(max(size, 1)) for size in range(257)], float)
 
     def estimate(self, threads, depth):
-        return Estimate(self._seconds, np.zeros(257, bool))
+        return Estimate(self._seconds, np.zeros(257, bool), self._change)
 
     def note(self, *measured):
         pass

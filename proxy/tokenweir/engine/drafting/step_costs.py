@@ -2,6 +2,10 @@
 
 A size that has seldom been tried is taken to be a little cheaper than it looks. So it gets tried
 whenever it might be the best choice, and no separate calibration is needed.
+
+A GPU replays a recording of the last step, as long as the size and the sequences stay the same.
+After a change, one step runs without a recording and the next makes a new one, and both take
+longer. The curves leave that out, so that whoever chooses a change can add it.
 """
 
 import copy
@@ -28,6 +32,8 @@ class Estimate(NamedTuple):
     seconds: NDArray[np.float64]
     #: For each size, whether the CPU's row-by-row kernels are the quicker.
     by_rows: NDArray[np.bool_]
+    #: What each of the two steps after a change takes on top.
+    change: float = 0
 
 
 def in_whole_tiles(sizes: NDArray[np.int_]) -> NDArray[np.int_]:
@@ -38,7 +44,7 @@ def in_whole_tiles(sizes: NDArray[np.int_]) -> NDArray[np.int_]:
 def usual_costs(most: int, on_gpu: bool) -> Estimate:
     """For a step whose size must not depend on what ran before. One token takes 1."""
     sizes = np.arange(most + 1)
-    seconds = 1.05 + 0.03 * sizes if on_gpu else 2 + 0.25 * np.ceil(sizes / _TILE) * _TILE
+    seconds = 1.5 + 0.025 * sizes if on_gpu else 2 + 0.25 * np.ceil(sizes / _TILE) * _TILE
     seconds[:2] = 1
     return Estimate(seconds, np.zeros(most + 1, np.bool_))
 
@@ -46,8 +52,9 @@ def usual_costs(most: int, on_gpu: bool) -> Estimate:
 class _Curve:
     """The costs under one set of conditions. A cost is its shape times the machine's pace."""
 
-    def __init__(self, most: int, on_gpu: bool) -> None:
+    def __init__(self, most: int, on_gpu: bool, change: float) -> None:
         self._sizes = np.arange(most + 1)
+        self._change = change
         self._on_gpu = on_gpu
         self._pace = 1.0
         #: For a size and kind of kernel, its shape and times measured. The stalest comes first.
@@ -91,7 +98,8 @@ class _Curve:
             rows = np.full(len(tiled), math.inf)
             if not self._on_gpu:
                 rows[2 : _MOST_BY_ROWS + 1] = self._shapes(by_rows=True)[2 : _MOST_BY_ROWS + 1]
-            self._estimate = Estimate(np.minimum(tiled, rows) * self._pace, rows < tiled)
+            seconds = np.minimum(tiled, rows) * self._pace
+            self._estimate = Estimate(seconds, rows < tiled, self._change)
         return self._estimate
 
     def _shapes(self, by_rows: bool) -> NDArray[np.float64]:
@@ -112,16 +120,24 @@ class _Curve:
 class StepCosts:
     """A curve for each number of threads and each doubling of the tokens to attend to."""
 
-    def __init__(self, most: int, on_gpu: bool, seconds_for_one: float) -> None:
-        self._curve = _Curve(most, on_gpu)
+    def __init__(self, most: int, on_gpu: bool, seconds_for_one: float, change: float = 0) -> None:
+        self._curve = _Curve(most, on_gpu, change)
+        self._change = change
         self._curve.note(1, False, seconds_for_one)
         self._curves: dict[tuple[int, int], _Curve] = {}
 
     def estimate(self, threads: int, depth: int) -> Estimate:
         return self._under(threads, depth).estimate()
 
-    def note(self, threads: int, depth: int, size: int, by_rows: bool, seconds: float) -> None:
-        self._under(threads, depth).note(size, by_rows, seconds)
+    def note(
+        self, threads: int, depth: int, size: int, by_rows: bool, seconds: float, repeats: int = 2
+    ) -> None:
+        """`repeats` is how many steps just before this one had its size and its sequences."""
+        if not repeats:
+            seconds = max(seconds - self._change, seconds / 2)
+        # What it takes to make a recording varies too much to be taken out.
+        if repeats != 1 or not self._change:
+            self._under(threads, depth).note(size, by_rows, seconds)
 
     def _under(self, threads: int, depth: int) -> _Curve:
         conditions = (threads, (depth // 512).bit_length())

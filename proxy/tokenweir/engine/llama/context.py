@@ -1,6 +1,7 @@
 """A llama.cpp context: tokens in, logits or embeddings out. One thread alone may use it."""
 
 import ctypes
+import statistics
 import time
 from array import array
 from collections.abc import Sequence
@@ -77,7 +78,7 @@ class Context:
         #: Where each token that will have logits stands in the step.
         self.outputs: list[int] = []
         self.threads = model.threads
-        is_fixed = model.options.threads or model.threads == 1
+        is_fixed = model.options.threads or model.threads == 1 or model.is_all_on_gpu
         self._thread_count: ThreadCount | None = None if is_fixed else ThreadCount(model.threads)
         if drafts_for:
             self._thread_count = drafts_for._thread_count
@@ -172,17 +173,25 @@ class Context:
             raise RuntimeError("the KV cache has no room for a step")
         self.finish_step()
 
-    def warm_up(self) -> float:
-        """Page the weights in and load GPU kernels. Returns what one token then takes."""
+    def warm_up(self) -> tuple[float, float]:
+        """Page the weights in and load GPU kernels.
+
+        Returns what a step of one token then takes, and what it takes more after another size.
+        """
         layout = self.layout
-        if self.model.gpus:
-            self._time_step(layout.step_tokens // 4, outputs=1)
-            # Each small size has kernels of its own. A slow first step would pass for the cost of
-            # a draft of that size.
-            for size in (layout.step_outputs, *range(2, 9)):
-                self._time_step(size, outputs=size)
-        self._time_step(1, outputs=1)
-        return self._time_step(1, outputs=1)
+        if not self.model.gpus:
+            self._time_step(1, outputs=1)
+            return self._time_step(1, outputs=1), 0
+        self._time_step(layout.step_tokens // 4, outputs=1)
+        self._time_step(layout.step_outputs, outputs=layout.step_outputs)
+        changed = []
+        # Each small size has kernels of its own. A slow first step would pass for the cost of a
+        # draft of that size.
+        for size in range(2, 9):
+            self._time_step(size, outputs=size)
+            changed.append(self._time_step(1, outputs=1))
+        settled = min(self._time_step(1, outputs=1) for _ in range(4))
+        return settled, max(0, statistics.median(changed) - settled)
 
     def _time_step(self, size: int, outputs: int) -> float:
         self.add(0, 0, [0] * size, outputs)

@@ -27,6 +27,7 @@ class Model:
         self.gpus = _choose_gpus(options)
         self.threads = options.threads or hardware.cpu_cores()
         self._gpu_layers = -1 if options.gpu_layers == "auto" else options.gpu_layers
+        self.is_all_on_gpu = bool(self.gpus) and self._gpu_layers < 0
         #: Whether its own multi-token head is loaded, to draft with.
         self.has_head = options.draft == "auto" and has_draft_head(path)
         self.handle = self._load(path)

@@ -46,6 +46,9 @@ class Scheduler:
         self._speculation = speculation
         self._send = send
         self._reports: Reports = []
+        # Whoever gets the reports competes for the GIL, and a GPU would stand idle meanwhile. So
+        # they go out as the next step begins, unless something slow comes before that.
+        self._sends_during_step = bool(context.model.gpus) and not speculation.has_model
         #: None only wakes the thread, when a slow grammar has caught up or an image is decoded.
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._waiting = fairness.Lines()
@@ -56,15 +59,22 @@ class Scheduler:
         self._turns = 0
         self._is_idle = True
         self.watchdog = Watchdog(self._has_work, on_gpu=bool(context.model.gpus))
-        self._stepper = Stepper(
-            context, self._cache, speculation, announce=self.watchdog.note_step, wake=self._wake
-        )
+        self._stepper = Stepper(context, self._cache, speculation, self._begin_step, self._wake)
         self._adapters = AdapterTurns(context)
         self._encoder = projector and ImageEncoder(projector, self._serve_others, self._wake)
         self._image_steps = Rota()
 
     def _wake(self) -> None:
         self._arrivals.put(None)
+
+    def _begin_step(self, size: int) -> None:
+        self.watchdog.note_step(size)
+        self._send_reports()
+
+    def _send_reports(self) -> None:
+        if self._reports:
+            reports, self._reports = self._reports, []
+            self._send(reports)
 
     def _has_work(self) -> bool:
         return not (self._is_idle and self._arrivals.empty())
@@ -93,7 +103,7 @@ class Scheduler:
         """One step and one tile's encoding, after waiting for work if there is none."""
         has_worked = self._advance()
         if self._encoder and (sequence := self._encoder.next_to_encode(self._running)):
-            self.watchdog.note_step(0)
+            self._begin_step(0)
             problem = self._encoder.encode(sequence)
             if problem and sequence in self._running:
                 error = f"The model cannot take one of the images: {problem}"
@@ -107,6 +117,7 @@ class Scheduler:
         until = time.monotonic() + seconds
         while self._advance() and time.monotonic() < until:
             pass
+        self._send_reports()
 
     def _advance(self) -> bool:
         """Whether there was anything to compute."""
@@ -131,9 +142,8 @@ class Scheduler:
             ready = [each for each in ready if each.text_ahead or each.embeddings is not None]
         if ready:
             self._step(self._adapters.choose(ready))
-        if self._reports:
-            reports, self._reports = self._reports, []
-            self._send(reports)
+        if not (self._sends_during_step and ready and self._running):
+            self._send_reports()
         return bool(ready)
 
     def _admit(self) -> None:
@@ -156,6 +166,7 @@ class Scheduler:
                 displaced = fairness.gives_up_slot(self._running, client, held[client])
                 if displaced is None:
                     return
+            self._send_reports()
             if not self._begin(sequence):
                 self._waiting.remove(sequence)
                 sequence.close()

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenweir.engine.drafting.draft import Draft, Source
 from tokenweir.engine.drafting.draft_model import LONGEST, DraftModel, Track
 from tokenweir.engine.drafting.lookup import EarlierReplies, Lookup, Text
-from tokenweir.engine.drafting.step_costs import Estimate, StepCosts, in_whole_tiles, usual_costs
+from tokenweir.engine.drafting.step_costs import StepCosts, in_whole_tiles, usual_costs
 from tokenweir.engine.llama.context import MOST_TOKENS_THAT_REPEAT, Context
 from tokenweir.engine.scheduling.planner import Piece
 from tokenweir.engine.scheduling.sequence import Sequence
@@ -59,9 +60,10 @@ class Speculation:
         self._can_cut = can_cut
         self._drafts = drafts
         self._model = model
+        self.has_model = model is not None
         self._most = context.layout.step_outputs
         on_gpu = bool(context.model.gpus)
-        self._costs = costs or StepCosts(self._most, on_gpu, context.warm_up())
+        self._costs = costs or StepCosts(self._most, on_gpu, *context.warm_up())
         self._usual = usual_costs(self._most, on_gpu)
         sizes = np.arange(self._most + 1)
         #: The sizes that drafts may fill a step to. Each takes a few tries to learn.
@@ -69,6 +71,7 @@ class Speculation:
         self._earlier = EarlierReplies()
         self._streams: dict[Sequence, _Stream] = {}
         self._steps = 0
+        self._last, self._last_size, self._repeats = Step([], {}), 0, 0
         self.drafted = collections.Counter[Source]()
         self.accepted = collections.Counter[Source]()
 
@@ -103,21 +106,24 @@ class Speculation:
         costs = self._usual if is_seeded else self._costs.estimate(threads, _depth(pieces))
         drafting = [each for each, _ in pieces if self._may_draft(each)]
         most = min(self._most, MOST_TOKENS_THAT_REPEAT) if is_seeded else self._most
+        # The first of a run of drafts also pays for the two slow steps that follow the run.
+        changing = costs.change * (1 if self._last.drafts else 3)
+        with_drafts = costs.seconds + changing
         drafts: dict[Sequence, Draft] = {}
         if drafting and most > size:
             # A drafted token must at least earn its share of the cheapest larger step.
-            added = costs.seconds[size + 1 : most + 1] / costs.seconds[size] - 1
+            added = with_drafts[size + 1 : most + 1] / costs.seconds[size] - 1
             least_chance = len(pieces) * (added / np.arange(1, len(added) + 1)).min()
             drafts = self._look_up(drafting, most - size, max(_HOPELESS, least_chance))
         at_once, rate = len(pieces), len(pieces) / costs.seconds[size]
         if size == len(pieces) > 1 and not is_seeded:
-            rates = np.arange(size) / costs.seconds[:size]
+            rates = np.arange(size) / (costs.seconds[:size] + costs.change)
             if rates.max() > rate * _MARGIN:
                 at_once, rate = int(rates.argmax()), rates.max()
         to_beat = rate * _MARGIN
-        best = self._choose(drafts, len(pieces), size, costs, to_beat)
+        best = self._choose(drafts, len(pieces), size, with_drafts, to_beat)
         if self._model and not is_seeded:
-            best = self._add_model_drafts(drafting, drafts, len(pieces), size, costs, best)
+            best = self._add_model_drafts(drafting, drafts, len(pieces), size, with_drafts, best)
         drafts = {each: drafts[each].first(count) for each, count in best.counts.items()}
         if not drafts and at_once < len(pieces):
             pieces, size = self._take_turns(pieces, at_once), at_once
@@ -149,7 +155,7 @@ class Speculation:
         drafts: dict[Sequence, Draft],
         streams: int,
         size: int,
-        costs: Estimate,
+        costs: NDArray[np.float64],
         to_beat: float,
         drafting_seconds: float = 0,
     ) -> _Choice:
@@ -162,12 +168,12 @@ class Speculation:
         if not len(order):
             return _Choice(to_beat, {})
         tokens = streams + chances[order].cumsum()
-        seconds = costs.seconds[size + 1 : size + 1 + len(order)] + drafting_seconds
+        seconds = costs[size + 1 : size + 1 + len(order)] + drafting_seconds
         if not self._can_cut:
             # After a wrong draft, its right part is computed again, in a step without a draft.
             wrong = 1 - chances[order]
             again = np.minimum(tokens.astype(int) + 1, self._most)
-            tokens, seconds = tokens + wrong * streams, seconds + wrong * costs.seconds[again]
+            tokens, seconds = tokens + wrong * streams, seconds + wrong * costs[again]
         rates = tokens / seconds * self._is_round[size + 1 : size + 1 + len(order)]
         if rates[last := int(rates.argmax())] <= to_beat:
             return _Choice(to_beat, {})
@@ -179,7 +185,7 @@ class Speculation:
         drafts: dict[Sequence, Draft],
         streams: int,
         size: int,
-        costs: Estimate,
+        costs: NDArray[np.float64],
         best: _Choice,
     ) -> _Choice:
         """Run the draft model, if that beats `best`, and put what it says in `drafts`."""
@@ -223,9 +229,11 @@ class Speculation:
 
     def note_step(self, step: Step, size: int, seconds: float) -> None:
         """Only a step with logits for every token is of the kind that is being chosen among."""
+        is_same = size == self._last_size and step.pieces == self._last.pieces
+        self._last, self._last_size, self._repeats = step, size, self._repeats + 1 if is_same else 0
         if size == len(self._context.outputs) <= self._most:
-            threads = self._context.threads
-            self._costs.note(threads, _depth(step.pieces), size, step.by_rows, seconds)
+            threads, depth = self._context.threads, _depth(step.pieces)
+            self._costs.note(threads, depth, size, step.by_rows, seconds, self._repeats)
 
     def note_computed(self, sequence: Sequence, row: int, position: int, count: int) -> None:
         """The step's tokens from `row` on are the sequence's from `position`, and `count` stand."""

@@ -117,7 +117,7 @@ browser:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/postgres" --channel conda-forge postgresql
 	@touch $@
 
-# From the engine's own llama.cpp source, for the same device, so that both run the same kernels.
+# From the engine's own llama.cpp source, for the same device, with llama.cpp's own compiler flags.
 .tools/llama-server.installed: | .venv/dev.installed
 	$(BIN)/python bench/build_llama_server.py .tools/llama-server
 	@touch $@

@@ -1,14 +1,13 @@
 """Loads on which drafts matter: edits, a story, and two coding agents. All are greedy.
 
-The texts come from Python's own library and manual. No two rounds have the same, since the engine
-would draft the second reply from the first.
+The texts come from Python's own library: its functions and its docstrings. No two rounds have the
+same, since the engine would draft the second reply from the first.
 """
 
 import ast
 import asyncio
 import functools
 import json
-import pydoc_data.topics
 import re
 import sysconfig
 import time
@@ -16,7 +15,17 @@ from pathlib import Path
 
 from engine_loads import WORDS
 
-MODULES = ("calendar", "difflib", "fractions", "ftplib", "mailbox", "shutil", "tarfile", "tempfile")
+LIBRARY = Path(sysconfig.get_path("stdlib"))
+MODULES = (
+    "argparse",
+    "configparser",
+    "gzip",
+    "imaplib",
+    "inspect",
+    "smtplib",
+    "subprocess",
+    "wave",
+)
 TEXT = {"type": "string"}
 TOOLS = {
     "read_file": ("Read a file of the project.", {"path": TEXT}),
@@ -24,6 +33,7 @@ TOOLS = {
     "search": ("List the lines that match a regular expression.", {"pattern": TEXT}),
     "run": ("Run a shell command in the project's folder.", {"command": TEXT}),
 }
+SENT = set()
 
 
 @functools.cache
@@ -31,7 +41,7 @@ def functions():
     """Short functions, each with a local variable to rename."""
     found = []
     for module in MODULES:
-        source = Path(sysconfig.get_path("stdlib"), f"{module}.py").read_text()
+        source = (LIBRARY / f"{module}.py").read_text()
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.FunctionDef) and 450 < len(code := ast.unparse(node)) < 700:
                 names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
@@ -43,9 +53,19 @@ def functions():
 
 @functools.cache
 def paragraphs():
-    manual = "\n\n".join(pydoc_data.topics.topics.values())
+    documented = (ast.Module, ast.ClassDef, ast.FunctionDef)
+    trees = [ast.parse(path.read_bytes()) for path in sorted(LIBRARY.glob("*.py"))]
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, documented))
+    manual = "\n\n".join(filter(None, map(ast.get_docstring, nodes)))
     flowed = dict.fromkeys(" ".join(each.split()) for each in manual.split("\n\n"))
-    return [each for each in flowed if 450 < len(each) < 700 and not re.search("[*>|=]", each)]
+    return [each for each in flowed if 450 < len(each) < 700 and not re.search("[*>|=]|--", each)]
+
+
+def unseen(chance, texts, url, count):
+    """Texts that this server has not been sent. Every server is dealt them in the same order."""
+    dealt = chance.sample([each for each in texts if (url, each) not in SENT], count)
+    SENT.update((url, each) for each in dealt)
+    return dealt
 
 
 async def generate(session, url, messages, tokens, **more):
@@ -75,12 +95,13 @@ async def rate(session, url, prompts, tokens=256, **more):
 
 async def rename(session, url, chance):
     ask = "Repeat this function exactly, but rename `{1}` to `new_{1}`.\n\n```python\n{0}\n```"
-    return await rate(session, url, [ask.format(*each) for each in chance.sample(functions(), 2)])
+    prompts = [ask.format(*each) for each in unseen(chance, functions(), url, 2)]
+    return await rate(session, url, prompts)
 
 
 async def copy(session, url, chance):
     prompts = []
-    for text in chance.sample(paragraphs(), 2):
+    for text in unseen(chance, paragraphs(), url, 2):
         word = chance.choice(re.findall("[a-z]{6,}", text))
         ask = f'Repeat the text above word for word, changing only "{word}" to "thing".'
         prompts.append(f"{text}\n\n{ask}")

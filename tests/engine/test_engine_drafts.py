@@ -191,13 +191,24 @@ def test_a_copy_resumes_after_an_edit_at_the_right_place():
     """The word after the edit occurs all over the text, so its length alone would not tell."""
     text = [token for n in range(40) for token in (1000 + n, 7)]
     tokens = array("i", text)
-    lookup = Lookup(tokens, len(text), [])
+    lookup = Lookup(tokens, len(text), [], lambda _: b"word")
     for token in [*text[:20], 555, 7]:
         tokens.append(token)
         if lookup.follow():
             lookup.search()
     assert lookup.draft(4, 0.1, ends=()).tokens == text[22:26]
     assert lookup.draft(4, 0.1, ends=[text[24]]).tokens == text[22:24]
+
+
+@pytest.mark.parametrize(("line_breaks", "drafted"), [({1050}, 10), ({1020, 1050}, 16)])
+def test_a_copy_may_end_at_its_first_line_break_but_not_at_each(line_breaks, drafted):
+    tokens = array("i", text := range(1000, 1080))
+    lookup = Lookup(tokens, len(text), [], lambda token: b"\n" if token in line_breaks else b"a")
+    for token in text[:40]:
+        tokens.append(token)
+        if lookup.follow():
+            lookup.search()
+    assert lookup.draft(16, 0.5, ends=()).tokens == list(text[40 : 40 + drafted])
 
 
 def test_costs_are_learnt_in_spite_of_noise_and_follow_the_machine():

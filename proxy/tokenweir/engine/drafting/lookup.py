@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from array import array
-from collections.abc import Container, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ _USUAL_CHANCES = (0.15, 0.3, 0.48, 0.68, 0.82, 0.9, 0.95, 0.97, 0.98)
 _USUAL_WEIGHT, _MOST_WEIGHT = 4, 64
 # In a reply that has lately been new text, a match is likely a mere turn of phrase.
 _TRUST_IN_NEW_TEXT, _RECENCY = 0.5, 0.1
+# A copy of one line or paragraph ends where its source goes on with a line break.
+_TRUST_IN_FIRST_LINE_BREAK = 0.5
 _LONGEST_SEARCHED = 16
 # A match of this length is a copy under way. One that breaks off at an edit mostly resumes
 # within a few tokens, so a match there counts as longer than it is.
@@ -33,9 +35,17 @@ class Text(NamedTuple):
 class Lookup:
     """Follows one reply. It learns from every token, drafted or not, how far to trust a match."""
 
-    def __init__(self, tokens: "array[int]", prompt_length: int, others: list[Text]) -> None:
-        """`tokens` is the prompt, to which the reply is appended."""
+    def __init__(
+        self,
+        tokens: "array[int]",
+        prompt_length: int,
+        others: list[Text],
+        piece: Callable[[int], bytes],
+    ) -> None:
+        """`tokens` is the prompt, to which the reply is appended. `piece` gives a token's text."""
         self._tokens = tokens
+        self._piece = piece
+        self._is_one_line = True
         self._texts = [*others, Text("request", tokens)]
         self._seen = prompt_length
         self._chances = list(_USUAL_CHANCES)
@@ -55,6 +65,7 @@ class Lookup:
         tokens, text = self._tokens, self._text.tokens
         for at in range(self._seen, len(tokens)):
             self._foreseen *= 1 - _RECENCY
+            self._is_one_line = self._is_one_line and b"\n" not in self._piece(tokens[at])
             if not self._length:
                 continue
             is_right = self._place < len(text) and text[self._place] == tokens[at]
@@ -96,10 +107,14 @@ class Lookup:
         ahead = self._text.tokens[self._place : self._place + most]
         # A match that runs into the reply's own end is a loop, and would go round again.
         following = itertools.cycle(ahead) if self._text.tokens is self._tokens else ahead
-        draft = Draft(self._text.source, [], [])
+        draft, is_one_line = Draft(self._text.source, [], []), self._is_one_line
         for length, token in zip(range(matched, matched + most), following, strict=False):
+            if token < 0 or token in ends:
+                break
             chance *= chances[bisect.bisect_right(_BANDS, length)]
-            if chance < least_chance or token < 0 or token in ends:
+            if is_one_line and b"\n" in self._piece(token):
+                chance, is_one_line = chance * _TRUST_IN_FIRST_LINE_BREAK, False
+            if chance < least_chance:
                 break
             draft.tokens.append(token)
             draft.chances.append(chance)

@@ -19,6 +19,8 @@ from tokenweir.engine.scheduling.sequence import Sequence
 
 # Costs and chances are estimates, so a change to the plain step must promise this much more.
 _MARGIN = 1.03
+# A long draft has more to lose, so above this size each doubling must promise that much again.
+_SHORT_STEP = 8
 # A search takes tens of microseconds, which would add up over a GPU's many streams.
 _SEARCHES_A_STEP = 2
 _HOPELESS = 0.1
@@ -57,6 +59,7 @@ class Speculation:
         costs: StepCosts | None = None,
     ) -> None:
         self._context = context
+        self._vocabulary = context.model.vocabulary
         self._can_cut = can_cut
         self._drafts = drafts
         self._model = model
@@ -68,6 +71,7 @@ class Speculation:
         sizes = np.arange(self._most + 1)
         #: The sizes that drafts may fill a step to. Each takes a few tries to learn.
         self._is_round = in_whole_tiles(sizes) == sizes
+        self._margins = _MARGIN ** np.log2(np.maximum(sizes / _SHORT_STEP, 1))
         self._earlier = EarlierReplies()
         self._streams: dict[Sequence, _Stream] = {}
         self._steps = 0
@@ -82,7 +86,7 @@ class Speculation:
         # Drafts change a step's size and so its rounding, and a seeded reply must repeat exactly.
         if not sequence.is_seeded and (earlier := self._earlier.of(_owner(sequence))):
             others.append(Text("earlier_reply", earlier))
-        lookup = Lookup(sequence.tokens, len(job.prompt), others)
+        lookup = Lookup(sequence.tokens, len(job.prompt), others, self._vocabulary.piece)
         self._streams[sequence] = _Stream(lookup, Track(sequence.tokens))
 
     def stop(self, sequence: Sequence, is_done: bool) -> None:
@@ -143,7 +147,7 @@ class Speculation:
         for stream in sorted(searching, key=lambda each: each.searched_at)[:_SEARCHES_A_STEP]:
             stream.lookup.search()
             stream.searched_at = self._steps
-        ends = self._context.model.vocabulary.end_tokens
+        ends = self._vocabulary.end_tokens
         return {
             sequence: draft
             for sequence, stream in zip(sequences, streams, strict=True)
@@ -168,14 +172,15 @@ class Speculation:
         if not len(order):
             return _Choice(to_beat, {})
         tokens = streams + chances[order].cumsum()
-        seconds = costs[size + 1 : size + 1 + len(order)] + drafting_seconds
+        sizes = slice(size + 1, size + 1 + len(order))
+        seconds = costs[sizes] + drafting_seconds
         if not self._can_cut:
             # After a wrong draft, its right part is computed again, in a step without a draft.
             wrong = 1 - chances[order]
             again = np.minimum(tokens.astype(int) + 1, self._most)
             tokens, seconds = tokens + wrong * streams, seconds + wrong * costs[again]
-        rates = tokens / seconds * self._is_round[size + 1 : size + 1 + len(order)]
-        if rates[last := int(rates.argmax())] <= to_beat:
+        rates = tokens / seconds * self._is_round[sizes]
+        if rates[last := int((rates / self._margins[sizes]).argmax())] <= to_beat:
             return _Choice(to_beat, {})
         return _Choice(rates[last], collections.Counter(owners[at] for at in order[: last + 1]))
 

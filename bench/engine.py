@@ -121,11 +121,12 @@ def compare(title, load, servers, arguments, texts=""):
                 began = time.monotonic()
                 figures[name].append(asyncio.run(measure(load, server.url, seed)))
                 spent[name] += time.monotonic() - began
-    ours = statistics.median(figures["tokenweir"])
     print(title)
     for name, each in figures.items():
         median = statistics.median(each)
-        ahead = ours / median if "tokens/s" in title else median / ours
+        # Round by round, since both the text and the machine's speed differ between rounds.
+        ratios = [ours / its for ours, its in zip(figures["tokenweir"], each, strict=False)]
+        ahead = statistics.median(ratios) ** (1 if "tokens/s" in title else -1)
         spread = f"{min(each):.4g} to {max(each):.4g} in {len(each)} rounds"
         print(f"  {name:46} {median:8.4g}  tokenweir is {ahead:.2f}x  ({spread})", flush=True)
 

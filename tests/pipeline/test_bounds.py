@@ -21,6 +21,7 @@ from tokenweir.server.server import running
 MIB = 2**20
 GZIP = {"Content-Encoding": "gzip"}
 KEYS = {"a": "a", "b": "b"}
+LOGPROB = {"token": " x", "logprob": -1.5, "bytes": [32, 120]}
 FILLERS = {
     "text": "a" * 3 * MIB,
     "wide text": "\N{GRINNING FACE}" + "a" * 3 * MIB,
@@ -154,6 +155,54 @@ async def raw_request(client, method, path, body):
         head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\napi-key: a\r\n"
         writer.write(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         yield reader
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+async def test_replies_of_many_values_count_for_what_they_take_once_parsed(
+    proxy, upstream, plugin, is_stream
+):
+    """Each is 1.6 MB as text, and eight times that as objects."""
+    waiting = plugin("""
+        seen += [asyncio.Event()]
+
+        async def hold(payload):
+            if "x" in payload.json:
+                seen.append("parsed")
+                await seen[0].wait()
+
+        @hookimpl
+        async def on_response(reply):
+            await hold(reply)
+
+        @hookimpl
+        async def on_stream(events):
+            async for event in events:
+                await hold(event)
+                yield event
+    """)
+    if is_stream:
+        upstream.streams(text("a", x=[LOGPROB] * 30_000), FINISH, DONE)
+    else:
+        upstream.replies(completion(x=[LOGPROB] * 30_000))
+    client = await proxy([str(waiting)], body_memory_mib=48)
+    calls = [asyncio.create_task(client.chat(stream=is_stream)) for _ in range(8)]
+    await eventually(lambda: "parsed" in waiting.seen)
+    await asyncio.sleep(0.5)
+    assert waiting.seen.count("parsed") <= 3
+    waiting.seen[0].set()
+    assert {result.status for result in await asyncio.gather(*calls)} == {200}
+    assert waiting.seen.count("parsed") == 8
+
+
+async def test_a_reply_that_nothing_parsed_counts_for_twice_its_size(upstream):
+    upstream.replies(body := json.dumps(completion(x=[LOGPROB] * 800_000)).encode())
+    source = json.dumps({"listen": {"port": 0}, "access_log": "off"}).encode()
+    async with (
+        running(config_from(source, upstream=upstream.url)) as server,
+        raw_request(server, "POST", CHAT, REQUEST) as reader,
+    ):
+        await reader.read(1)
+        assert server.services.body_budget.used // len(body) == 2
 
 
 @pytest.mark.parametrize("kind", ["stream", "whole", "download"])

@@ -148,11 +148,20 @@ class Hold:
                 del self._budget._overdrawn[self._client]
             self._budget._change(self._client, change)
 
-    async def grow_reply(self, size: int, length: int | None, limit: int) -> None:
-        """Make room for this request's reply: once as it is read, and once as parsed or sent."""
+    async def grow_reply(self, size: int, length: int | None, limit: int, objects: int = 0) -> None:
+        """Make room for this request's reply: once as it is read, and once as parsed or sent.
+
+        `objects` is what its many values would take on top. Room for them is taken now, since
+        replies that had all been read could only wait for each other.
+        """
         if self._reply is None:
             self._reply = Hold(self._budget, self._client, self._limit, self._patience, True)
-        await self._reply.grow(2 * size, 2 * likely_size(size, length, limit))
+        needed = 2 * size + objects
+        await self._reply.grow(needed, needed * likely_size(size, length, limit) // size)
+
+    def note_unparsed_reply(self, size: int) -> None:
+        if self._reply is not None:
+            self._reply.shrink(2 * size)
 
     def release(self) -> None:
         self.shrink()

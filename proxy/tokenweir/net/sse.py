@@ -13,14 +13,10 @@ _BLANK_LINE = re.compile(rb"((?>\r\n|\r|\n){2})")
 class Framer:
     def __init__(self, max_event: int) -> None:
         self._max_event = max_event
-        self._partial = bytearray()
+        #: The start of an event that is not complete yet.
+        self.partial = bytearray()
         #: Whether the rest of the body is of no interest, so that `last_events` comes next.
         self.has_ended = False
-
-    @property
-    def held(self) -> int:
-        """The size of the event that is not complete yet."""
-        return len(self._partial)
 
     def feed(self, data: bytes) -> list[Event]:
         """The events that `data` completes."""
@@ -29,7 +25,7 @@ class Framer:
 
     def split(self, data: bytes) -> Sequence[Event | bytes]:
         """As `feed`, but a frame that is a lone `data: ` line is just the bytes after that."""
-        partial = self._partial
+        partial = self.partial
         if partial:
             ends_a_frame = _has_blank_line(bytes(partial[-2:]) + data)
             partial += data
@@ -62,9 +58,9 @@ class Framer:
 
     def finish(self) -> list[Event]:
         """What is left when the body has ended: some servers omit the last blank line."""
-        if not self._partial:
+        if not self.partial:
             return []
-        rest = bytes(self._partial)
+        rest = bytes(self.partial)
         event = Event._from_frame(rest)
         if event._peek() or event._other_lines:
             return [Event._from_frame(rest.rstrip(b"\r\n") + b"\n\n")]

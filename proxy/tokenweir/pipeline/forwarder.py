@@ -289,8 +289,9 @@ class Forwarder:
     async def _read_rest(self, upstream: UpstreamResponse, piece: bytes, limit: int) -> bytes:
         """The body, or a part of it that is over the limit."""
         # It grows in place, where joining pieces would take twice the memory.
-        body = io.BytesIO()
+        body, objects = io.BytesIO(), 0
         while piece and (size := body.tell() + body.write(piece)) <= limit:
-            await self.body.hold.grow_reply(size, upstream.length, limit)
+            objects += jsonio.size_of_objects(piece)
+            await self.body.hold.grow_reply(size, upstream.length, limit, objects)
             piece = await upstream.read()
         return body.getvalue()

@@ -184,7 +184,7 @@ class Asker:
                 data = question.target.api.as_stream(question.body, reply.json)
             while data:
                 # One search is far quicker than parsing each token.
-                is_plain = not framer.held and b"error" not in data
+                is_plain = not framer.partial and b"error" not in data
                 for frame in framer.split(data):
                     if is_plain and type(frame) is bytes and frame != b"[DONE]":
                         yield Event._from_line(frame)

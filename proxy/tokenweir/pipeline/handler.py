@@ -16,7 +16,7 @@ from tokenweir.core.caller import Caller
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net.body_budget import Hold
-from tokenweir.net.payload import Payload
+from tokenweir.net.payload import UNPARSED, Payload
 from tokenweir.pipeline import access, origins, own_responses
 from tokenweir.pipeline.failover import Failover
 from tokenweir.pipeline.forwarder import Forwarder
@@ -296,6 +296,8 @@ class RequestHandler:
             and (is_replaced or not wants_stream(exchange) or responder.translation is not None)
             and not reply.is_error
         )
+        if self._hold and answer._json is UNPARSED and not as_stream:
+            self._hold.note_unparsed_reply(len(answer._bytes or b""))
         return await responder.send_whole(reply, chain, as_stream)
 
     async def _relay(self, answer: UpstreamResponse) -> web.StreamResponse:

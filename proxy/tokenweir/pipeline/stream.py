@@ -22,6 +22,7 @@ from tokenweir.pipeline.stream_writer import StreamWriter, TranslatingWriter
 from tokenweir.pipeline.token_meter import TokenMeter
 from tokenweir.plugin_host.chain import Chain, pass_on_cancellation
 from tokenweir.plugin_host.stream_stages import StreamStages
+from tokenweir.util import jsonio
 from tokenweir.util.errors import Failure, Reject, StreamCut
 
 
@@ -136,8 +137,8 @@ class Stream:
             try:
                 while True:
                     goes_on = await reader.read()
-                    if framer.held > UNCOUNTED:
-                        await self._hold_event(framer.held)
+                    if len(framer.partial) > UNCOUNTED:
+                        await self._hold_event(framer.partial)
                     while event := reader.next_event(stages.are_bypassed()):
                         if event._continues is None:
                             if sse.is_keepalive(event):
@@ -185,11 +186,11 @@ class Stream:
                 self._error = refusal
                 raise
 
-    async def _hold_event(self, size: int) -> None:
+    async def _hold_event(self, start: bytearray) -> None:
         try:
             if self._failover:
                 await self._failover.forwarder.body.hold.grow_reply(
-                    size, None, self._config.max_body
+                    len(start), None, self._config.max_body, jsonio.size_of_objects(start)
                 )
         except Reject as refusal:
             raise StreamCut(refusal.message, 503) from None

@@ -10,6 +10,8 @@ from typing import Any, Self
 
 import msgspec
 
+_SAMPLED, _A_MEMBER, _A_CONTAINER = 2048, 32, 150
+
 
 class _NonFinite(float):
     """A number that keeps its spelling, since msgspec writes a plain infinity as null."""
@@ -51,6 +53,14 @@ def loads(data: bytes, errors: str = "strict") -> Any:
         read_float = _read_float if isinstance(error, msgspec.ValidationError) else float
         text = data.decode("utf-8-sig", errors)
         return json.loads(text, parse_constant=_NonFinite, parse_float=read_float)
+
+
+def size_of_objects(data: bytes | bytearray) -> int:
+    """About what the values in a piece of JSON take once parsed, apart from their text."""
+    # Judged by its end, since counting in all of it would take longer than relaying it does.
+    end = data[-_SAMPLED:]
+    containers = end.count(b"{") + end.count(b"[")
+    return (_A_MEMBER * end.count(b",") + _A_CONTAINER * containers) * len(data) // (len(end) or 1)
 
 
 def copied(value: Any) -> tuple[Any, int]:

@@ -36,7 +36,12 @@ class Estimate(NamedTuple):
     change: float = 0
 
 
-def in_whole_tiles(sizes: NDArray[np.int_]) -> NDArray[np.int_]:
+def are_round(sizes: NDArray[np.int_]) -> NDArray[np.bool_]:
+    """Above one tile, a part of another gives fewer tokens a second than the whole of it."""
+    return np.less(sizes, _TILE) | np.equal(sizes % _TILE, 0)
+
+
+def _in_whole_tiles(sizes: NDArray[np.int_]) -> NDArray[np.int_]:
     """Rounded up, but for the sizes that can go row by row."""
     return np.where(sizes > _MOST_BY_ROWS, -(-sizes // _TILE) * _TILE, sizes)
 
@@ -109,7 +114,7 @@ class _Curve:
             if kind == by_rows or size == 1
         )
         sizes, shapes, times = (list(column) for column in zip(*known, strict=True))
-        wanted = self._sizes if by_rows else in_whole_tiles(self._sizes)
+        wanted = self._sizes if by_rows else _in_whole_tiles(self._sizes)
         guessed: NDArray[np.float64] = np.interp(wanted, sizes, shapes)
         growth = _GROWTH_ON_GPU if self._on_gpu else _GROWTH_ON_CPU
         guessed *= np.maximum(wanted / sizes[-1], 1) ** growth * _HOPE[0]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenweir.engine.drafting.draft import Draft, Source
 from tokenweir.engine.drafting.draft_model import LONGEST, DraftModel, Track
 from tokenweir.engine.drafting.lookup import EarlierReplies, Lookup, Text
-from tokenweir.engine.drafting.step_costs import StepCosts, in_whole_tiles, usual_costs
+from tokenweir.engine.drafting.step_costs import StepCosts, are_round, usual_costs
 from tokenweir.engine.llama.context import MOST_TOKENS_THAT_REPEAT, Context
 from tokenweir.engine.scheduling.planner import Piece
 from tokenweir.engine.scheduling.sequence import Sequence
@@ -70,7 +70,7 @@ class Speculation:
         self._usual = usual_costs(self._most, on_gpu)
         sizes = np.arange(self._most + 1)
         #: The sizes that drafts may fill a step to. Each takes a few tries to learn.
-        self._is_round = in_whole_tiles(sizes) == sizes
+        self._is_round = are_round(sizes)
         self._margins = _MARGIN ** np.log2(np.maximum(sizes / _SHORT_STEP, 1))
         self._earlier = EarlierReplies()
         self._streams: dict[Sequence, _Stream] = {}

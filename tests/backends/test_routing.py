@@ -43,9 +43,8 @@ async def test_without_routes_a_request_goes_by_backend_name_or_listing(
     assert await listed(client) == ["m", "llama-8b", "extra", "a", "b"]
     upstream.lists("m", "n")  # Now its backend's name does not say which.
     assert await listed(client) == ["m", "n", "llama-8b", "extra", "b"]
-    upstream.pages["/v1/models"] = {
-        "data": [{"id": "m", "owned_by": "vllm"}]
-    }  # It would refuse "a".
+    # vLLM would refuse "a".
+    upstream.pages["/v1/models"] = {"data": [{"id": "m", "owned_by": "vllm"}]}
     assert await listed(client) == ["m", "llama-8b", "extra", "b"]
 
 

@@ -38,6 +38,11 @@ def owners_in(listing: Reply) -> set[str]:
     return {str(model.get("owned_by")) for model in bases or models}
 
 
+def checks_model_names(models: list[dict[str, Any]]) -> bool:
+    """vLLM, Dynamo and Ollama refuse a name that they do not list, even with a single model."""
+    return any(model.get("owned_by") in ("vllm", "nvidia", "library") for model in models)
+
+
 async def recognise(listing: Reply, get: Callable[[str], Awaitable[Reply]]) -> str | None:
     """The dialect of a server that answered /v1/models with `listing`. None: ask again later."""
     if listing.headers.get("Server") == "llama.cpp":

@@ -4,16 +4,13 @@ import asyncio
 import glob
 from typing import Any
 
-from tokenweir.backends.pool import Pool
+from tokenweir.backends.dialects import checks_model_names
 from tokenweir.backends.router import Router
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net.headers import Headers, media_type
 from tokenweir.telemetry.metrics import PREFIX
 from tokenweir.util.errors import Failure
-
-# Whom vLLM, Dynamo and Ollama give as a model's owner.
-_CHECK_NAMES = ("vllm", "nvidia", "library")
 
 
 async def list_models(router: Router, exchange: Exchange) -> Reply:
@@ -61,11 +58,12 @@ async def _merged_models(router: Router, client: Headers) -> list[dict[str, Any]
         for entry in entries
     }
     aliases = [name for route in router.routes for name in route.models if not glob.has_magic(name)]
+    # A sole backend takes every name, and a server with several models needs one of them named.
     backends = [
         name
         for (name, pool), entries in zip(router.pools.items(), lists, strict=True)
-        if not (router.routes or router.is_trivial)  # A sole backend takes every name.
-        and (pool.is_embedded or _takes_any_name(pool, entries))
+        if not (router.routes or router.is_trivial)
+        and (pool.is_embedded or (len(pool.listed_models) < 2 and not checks_model_names(entries)))
     ]
     merged = []
     for model in dict.fromkeys([*aliases, *(model for _, model in described), *backends]):
@@ -79,13 +77,6 @@ async def _merged_models(router: Router, client: Headers) -> list[dict[str, Any]
             if entry or model in aliases or model in backends:
                 merged.append({**(entry or pool.entry(model)), "id": model})
     return merged
-
-
-def _takes_any_name(pool: Pool, entries: list[dict[str, Any]]) -> bool:
-    """A server with several models needs one of them named, and some servers always do."""
-    return len(pool.listed_models) < 2 and not any(
-        entry["owned_by"] in _CHECK_NAMES for entry in entries
-    )
 
 
 async def health(router: Router) -> tuple[int, dict[str, Any]]:

@@ -50,6 +50,7 @@ bench: .venv/dev.installed .tools/smolvlm.installed $(PEERS:%=.tools/%.installed
 	$(BIN)/python bench/large_requests.py
 	$(BIN)/python bench/usage_report.py
 	$(BIN)/python bench/scheduler.py
+	$(BIN)/python bench/steps.py
 	$(BIN)/python bench/engine.py
 	$(BIN)/python bench/engine.py --agents --model hf:ibm-granite/granite-4.0-350m
 	$(BIN)/python bench/engine_eviction.py

@@ -1,6 +1,6 @@
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tokenweir import (
     Event,
@@ -52,16 +52,22 @@ class MetricComments:
 
     def _is_wanted(self, exchange: Exchange) -> bool:
         # Looked for in every hook: an earlier plugin may have answered before our on_request.
-        nvext = exchange.body.get("nvext")
-        annotations = nvext and isinstance(nvext, dict) and nvext.get("annotations")
-        if nvext and isinstance(annotations, list) and _ANNOTATION in annotations:
+        if "nvext" in exchange.body and _take_annotation(exchange.body):
             exchange.state[_ANNOTATION] = True
-            nvext["annotations"] = [name for name in annotations if name != _ANNOTATION]
-            if not nvext["annotations"]:
-                del nvext["annotations"]
-            if not nvext:
-                del exchange.body["nvext"]
         return self.when == "always" or _ANNOTATION in exchange.state
+
+
+def _take_annotation(body: dict[str, Any]) -> bool:
+    nvext = body["nvext"]
+    annotations = isinstance(nvext, dict) and nvext.get("annotations")
+    if not (isinstance(annotations, list) and _ANNOTATION in annotations):
+        return False
+    nvext["annotations"] = [name for name in annotations if name != _ANNOTATION]
+    if not nvext["annotations"]:
+        del nvext["annotations"]
+    if not nvext:
+        del body["nvext"]
+    return True
 
 
 @dataclass(slots=True)

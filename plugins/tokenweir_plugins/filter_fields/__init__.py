@@ -32,6 +32,9 @@ class FilterFields:
     keep: ByEndpoint = field(default_factory=list)
     drop: ByEndpoint = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._key = ("filter_fields", id(self))
+
     @hookimpl
     def on_request(self, exchange: Exchange) -> None:
         self._requested(exchange)
@@ -79,12 +82,11 @@ class FilterFields:
 
     def _requested(self, exchange: Exchange) -> list[str]:
         # Looked for in every hook: an earlier plugin may have answered before our on_request.
-        key = ("filter_fields", id(self))
-        for name in filter(exchange.body.__contains__, _REQUEST_FIELDS):
-            paths = _checked(name, exchange.body.pop(name))
-            exchange.state[key] = exchange.state.get(key, []) + paths
-        requested: list[str] = exchange.state.get(key, [])
-        return requested
+        body, state = exchange.body, exchange.state
+        for name in _REQUEST_FIELDS:
+            if name in body:
+                state[self._key] = state.get(self._key, []) + _checked(name, body.pop(name))
+        return state.get(self._key, []) if state else []
 
 
 async def _filter_whole(filters: list["_Filter"], reply: Reply) -> None:

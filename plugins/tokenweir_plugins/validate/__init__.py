@@ -1,5 +1,6 @@
 import asyncio
 import math
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -51,15 +52,18 @@ class Validate:
             self._checks[path] = [SchemaCheck("limits", schema)]
 
     @hookimpl
-    async def on_request(self, exchange: Exchange) -> None:
+    def on_request(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
         endpoint = openai_endpoint(exchange)
         if endpoint in ("responses", "tokenize"):
             endpoint = next(filter(exchange.path.lower().endswith, _PARTIAL), endpoint)
         if exchange.client_endpoint == exchange.endpoint:
-            return await self._check(endpoint, exchange.body)
+            return self._check(endpoint, exchange.body)
+        return self._check_translated(endpoint, exchange)
+
+    async def _check_translated(self, endpoint: str, exchange: Exchange) -> None:
         if self._judges_clients_body and (sent := TranslationEdits.of(exchange).client_body):
             await self._check(exchange.client_endpoint, sent)
-        return await self._for_translations._check(endpoint, exchange.body)
+        await self._for_translations._check(endpoint, exchange.body)
 
     async def _check(self, endpoint: str, body: dict[str, Any]) -> None:
         checks = self._checks.get(endpoint)
@@ -73,7 +77,8 @@ class Validate:
         if isinstance(body.get("nvext"), dict):
             _refuse_nan(body["nvext"], "nvext.")
         if endpoint == "chat":
-            _check_tool_choice(body)
+            if "tool_choice" in body:
+                _check_tool_choice(body)
             if body.get("top_logprobs") and not body.get("logprobs"):
                 _refuse("top_logprobs", "needs logprobs to be true")
         elif endpoint == "completions":
@@ -111,7 +116,7 @@ def _refuse_nan(fields: dict[str, Any], prefix: str) -> None:
 
 
 def _check_tool_choice(body: dict[str, Any]) -> None:
-    choice = body.get("tool_choice")
+    choice = body["tool_choice"]
     is_named = isinstance(choice, dict) and choice.get("type") in ("function", None)
     if choice != "required" and not is_named:
         return

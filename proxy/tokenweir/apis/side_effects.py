@@ -34,8 +34,7 @@ def has_side_effects(body: dict[str, Any]) -> bool:
 
 def _any_may_act(tools: Any) -> bool:
     for tool in tools if isinstance(tools, list) else ():
-        kind = tool.get("type") if isinstance(tool, dict) else None
-        if kind is None or kind == "function":
+        if not isinstance(tool, dict) or (kind := tool.get("type")) == "function" or kind is None:
             continue
         if kind == "shell":
             place = tool.get("environment")

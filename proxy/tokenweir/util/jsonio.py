@@ -37,11 +37,8 @@ def _write_other(value: object) -> msgspec.Raw:
 
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder(enc_hook=_write_other).encode
-
-
-def loads_standard(data: bytes) -> Any:
-    """Parse what needs none of the exceptions above into built-in types, or raise ValueError."""
-    return _decode(data)
+#: Parse what needs none of the exceptions above into built-in types, or raise ValueError.
+loads_standard = _decode
 
 
 def loads(data: bytes, errors: str = "strict") -> Any:

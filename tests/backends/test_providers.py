@@ -157,6 +157,7 @@ async def test_an_azure_deployment(proxy, upstream, new_upstream):
     azure = await new_upstream()
     backend = {"url": f"{azure.url}/openai/deployments/gpt{DATED}", "api_key": "held"}
     client = await proxy(backends={"a": {"url": upstream.url}, "b": backend})
+    await client.chat()  # It waits for the listings, which would otherwise race the next request.
     body = REQUEST | {"model": "gpt"}
     await client.post(f"{CHAT}?api-version=1&a=b", body, headers={"api-key": "mine"})
     assert azure.last.path == f"/openai/deployments/gpt/chat/completions{DATED}&a=b"
@@ -276,6 +277,7 @@ async def test_nor_is_running_out_of_ports_or_memory(proxy, monkeypatch, caplog,
     client = await proxy()
     await client.chat(temperature=9)
     monkeypatch.setattr(aiohappyeyeballs, "start_connection", fail)
+    monkeypatch.setattr(asyncio.get_running_loop(), "create_connection", fail)
     result = await client.chat()
     assert (result.status, result.error["code"]) == (503, "proxy_overloaded")
     assert lack in result.error["message"]

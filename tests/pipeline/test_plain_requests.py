@@ -4,16 +4,20 @@ import asyncio
 import gc
 import json
 import re
+import socket
 from unittest.mock import Mock
 
 import pytest
 from aiohttp.http import HttpRequestParser
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from yarl import URL
 
 from harness import CHAT, DONE, FINISH, REQUEST, eventually, text
+from tokenweir.config.load import config_from
 from tokenweir.server.plain_connection import PlainConnection
 from tokenweir.server.plain_request import LARGEST_BODY, HeadReader
+from tokenweir.server.server import running
 
 OPENINGS = ["POST /v1/chat/completions HTTP/1.1", "GET /a.b?c=d&e HTTP/1.1", "GET //a/../ HTTP/1.1"]
 FIELDS = [
@@ -154,6 +158,24 @@ async def test_a_hang_up_in_the_body_ends_the_request(proxy, recorder, connect):
     writer.close()
     await eventually(lambda: recorder.seen)
     assert recorder.seen[0].outcome == "cancelled"
+
+
+def test_small_writes_are_not_held_back_on_any_event_loop():
+    """uvloop sees to that by itself, but asyncio's loop does not."""
+
+    async def no_delay():
+        async with running(
+            config_from(b"{listen: {port: 0}, backends: {a: {mock: true}}}")
+        ) as server:
+            _, writer = await asyncio.open_connection("127.0.0.1", URL(server.url).port)
+            await eventually(lambda: server._http.connections)
+            accepted = server._http.connections[0].transport.get_extra_info("socket")
+            is_set = accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+            writer.close()
+            return is_set
+
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        assert runner.run(no_delay())
 
 
 async def test_half_a_body_is_freed_at_the_hang_up_without_the_collector(proxy, connect, stack):

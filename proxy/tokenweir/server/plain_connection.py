@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import contextvars
 import math
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import StreamReader, web
 
@@ -31,8 +31,9 @@ class PlainConnection(Connection):
     _missing = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self.keep_alive(True)  # Stops aiohttp's timer, which cannot tell when this is busy.
+        """aiohttp's part, a task and a timer, waits until it has a request to serve."""
+        self.transport = cast(asyncio.Transport, transport)
+        self._manager.connection_made(self, self.transport)  # type: ignore[union-attr]
         self._event_loop = asyncio.get_running_loop()
         self.idle = Deadline(self._event_loop, self.force_close)
         self.idle.set(self.keepalive_timeout)
@@ -41,6 +42,13 @@ class PlainConnection(Connection):
         self._heads = HeadReader(self)
         #: What the client has sent of further requests, while one is being served.
         self._early = bytearray()
+        if not self.is_plain:
+            self._hand_over(transport)
+
+    def _hand_over(self, transport: asyncio.BaseTransport) -> None:
+        self.is_plain = False
+        self._context.copy().run(super().connection_made, transport)
+        self.keep_alive(True)  # Stops aiohttp's timer, since `idle` is running.
 
     def connection_lost(self, error: BaseException | None) -> None:
         super().connection_lost(error)
@@ -60,7 +68,7 @@ class PlainConnection(Connection):
             if self.is_last:
                 return None
             if (found := self._heads.read(data)) is None:
-                self.is_plain = False
+                self._hand_over(self.transport)
                 return super().data_received(data)
             request, start = found
             length, self.idle.at = request.content_length, math.inf

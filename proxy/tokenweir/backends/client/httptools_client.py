@@ -7,6 +7,7 @@ import asyncio
 import functools
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import aiohappyeyeballs
@@ -75,10 +76,7 @@ class HttptoolsClient:
                         new_connection, self._peer.socket_path
                     )
                 else:
-                    connected = await aiohappyeyeballs.start_connection(
-                        await asyncio.shield(self._look_up(url)), happy_eyeballs_delay=0.25
-                    )
-                    _, connection = await loop.create_connection(new_connection, sock=connected)
+                    _, connection = await self._connect_by_tcp(new_connection, url)
         except OSError as error:
             self._look_up_after = 0.0
             name, reason = self._peer.name, common.why_no_connection(error)
@@ -86,6 +84,16 @@ class HttptoolsClient:
         if not connection.is_lost:
             self._open.add(connection)
         return connection
+
+    async def _connect_by_tcp(
+        self, new_connection: Callable[[], Connection], url: URL
+    ) -> tuple[object, Connection]:
+        loop, finding = asyncio.get_running_loop(), self._look_up(url)
+        found = finding.result() if finding.done() else await asyncio.shield(finding)
+        if len(found) == 1 and found[0][0] == socket.AF_INET:  # There is nothing to race.
+            return await loop.create_connection(new_connection, *found[0][4])
+        connected = await aiohappyeyeballs.start_connection(found, happy_eyeballs_delay=0.25)
+        return await loop.create_connection(new_connection, sock=connected)
 
     def _look_up(self, url: URL) -> asyncio.Task[Any]:
         """Once for all the connections of a burst."""

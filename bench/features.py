@@ -44,6 +44,11 @@ def stream(name, word, path="/v1/chat/completions", **fields):
     return Case(name, chat(f"mock:{word}", stream=True, **fields), units=CHUNKS, path=path)
 
 
+def paced(name, shape, path="/v1/chat/completions", **fields):
+    body = chat(f"mock:paced{shape}200", stream=True, **fields)
+    return Case(f"{name}, paced", body, clients=200, units=200, path=path)
+
+
 PAYLOADS = [
     Case("2,000 messages, 2.3 MB", agent_request(1000), clients=2),
     Case("a 20 MB image", chat(IMAGE), clients=1),
@@ -55,9 +60,14 @@ PAYLOADS = [
     ),
     stream("a chunk with five logprobs", "logprobs"),
     stream("a Responses event", "responses", "/v1/responses", input="Hello"),
+    stream("a chunk of a tool call", "calls"),
+    paced("a chunk", ""),
+    paced("a chunk of a tool call", "calls"),
+    paced("a Responses event", "responses", "/v1/responses", input="Hello"),
 ]
 OURS_ALONE = [
     stream("a Messages event", "messages", "/v1/messages"),
+    paced("a Messages event", "messages", "/v1/messages"),
     stream("a chunk with response_fields", "burst", response_fields=["choices/message/content"]),
     Case("a small request with nvext", chat("Hello", nvext={"top_k": 5, "ignore_eos": True})),
 ]

@@ -48,7 +48,41 @@ def typed(kind, **fields):
 OPENING = STREAM + event({"role": "assistant", "content": ""})
 ENDING = event({}, "stop") + http_chunk(b"data: [DONE]\n\n") + LAST_CHUNK
 TOKEN = event({"content": " word"})
-STAMPED = event({"content": f" word@{0:020}"}).replace(b"0" * 20, b"%020d")
+
+
+def adding_arguments(text, **function):
+    return event({"tool_calls": [{"index": 0, "function": {**function, "arguments": text}}]})
+
+
+def responses_delta(text):
+    place = {"item_id": "msg_1", "output_index": 0, "content_index": 0}
+    return typed("response.output_text.delta", **place, delta=text)
+
+
+def messages_delta(text):
+    return typed("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
+
+
+#: For each kind of stream: its start, what makes a token's event, and its end.
+SHAPES = {
+    b"": (OPENING, lambda text: event({"content": text}), ENDING),
+    b"calls": (OPENING + adding_arguments("", name="write"), adding_arguments, ENDING),
+    b"responses": (
+        STREAM + typed("response.created", response={}),
+        responses_delta,
+        typed("response.completed", response={"usage": USAGE}) + LAST_CHUNK,
+    ),
+    b"messages": (
+        STREAM + typed("message_start", message={"usage": {"input_tokens": 20}}),
+        messages_delta,
+        typed("message_stop") + LAST_CHUNK,
+    ),
+}
+
+
+@functools.cache
+def stamped(shape):
+    return SHAPES[shape][1](f" word@{0:020}").replace(b"0" * 20, b"%020d")
 
 
 def burst(**fields):
@@ -66,15 +100,9 @@ def canned(word):
     if word == b"logprobs":
         entry = {"token": " x", "logprob": -1.2345678, "bytes": [32, 120]}
         return burst(logprobs={"content": [entry | {"top_logprobs": [entry] * 5}]})
-    if word == b"responses":
-        place = {"item_id": "msg_1", "output_index": 0, "content_index": 0}
-        deltas = typed("response.output_text.delta", **place, delta=" word") * CHUNKS
-        ending = typed("response.completed", response={"usage": USAGE})
-        return STREAM + typed("response.created", response={}) + deltas + ending + LAST_CHUNK
-    if word == b"messages":
-        delta = typed("content_block_delta", index=0, delta={"type": "text_delta", "text": " word"})
-        opening = typed("message_start", message={"usage": {"input_tokens": 20}})
-        return STREAM + opening + delta * CHUNKS + typed("message_stop") + LAST_CHUNK
+    if word in SHAPES:
+        opening, token, ending = SHAPES[word]
+        return opening + token(" word") * CHUNKS + ending
     if word == b"embeddings":
         vector = [round(random.gauss(0, 0.03), 9) for _ in range(1024)]
         rows = [{"object": "embedding", "index": n, "embedding": vector} for n in range(2048)]
@@ -107,18 +135,21 @@ class Mock(asyncio.Protocol):
         asked = re.search(rb"mock:([a-z]+)(\d*)", request[:2000])
         if request.startswith(b"GET"):
             self.transport.write(MODELS)
-        elif asked and asked[1] == b"paced":
-            self.transport.write(OPENING)
-            self.send_paced(int(asked[2]))
+        elif asked and asked[1].startswith(b"paced"):
+            shape = bytes(asked[1]).removeprefix(b"paced")
+            self.transport.write(SHAPES[shape][0])
+            self.send_paced(int(asked[2]), stamped(shape), SHAPES[shape][2])
         else:
             self.transport.write(canned(asked and bytes(asked[1])))
 
-    def send_paced(self, left):
+    def send_paced(self, left, token, ending):
         """Each token carries the time at which it was sent."""
         if not self.transport.is_closing():
-            self.transport.write(STAMPED % time.monotonic_ns() if left else ENDING)
+            self.transport.write(token % time.monotonic_ns() if left else ending)
             if left:
-                asyncio.get_running_loop().call_later(PACE, self.send_paced, left - 1)
+                asyncio.get_running_loop().call_later(
+                    PACE, self.send_paced, left - 1, token, ending
+                )
 
 
 async def serve(port, certificate):

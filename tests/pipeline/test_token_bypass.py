@@ -34,6 +34,11 @@ WANTS_ALL = """
 COMMENTS = {"metric_comments": {"when": "always"}}
 
 
+def calling(arguments, content=None, **function):
+    call = {"index": 0, "function": {**function, "arguments": arguments}}
+    return chunk({"content": content, "tool_calls": [call]})
+
+
 def apart(*frames):
     return [step for each in frames for step in (each, 0.001)]
 
@@ -46,6 +51,23 @@ async def test_an_open_bypass_spares_a_hook_the_tokens_and_a_closed_one_does_not
     upstream.streams(*apart(*frames))
     assert (await (await proxy(["defaults", str(notes)])).stream()).body == b"".join(frames)
     assert notes.seen == ["a", "close", "c", None]
+
+
+async def test_only_further_arguments_of_a_tool_call_go_by(proxy, upstream, plugin):
+    notes = plugin(NOTES_EVENTS.replace('.get("content")', '.get("tool_calls")'))
+    frames = [calling("1", name="f"), calling("2"), calling("3", name=None), calling("4", "text")]
+    frames += [calling("5", name="g"), calling("6"), FINISH, DONE]
+    upstream.streams(*apart(*frames))
+    assert (await (await proxy(["defaults", str(notes)])).stream()).body == b"".join(frames)
+    assert [each and each[0]["function"]["arguments"] for each in notes.seen] == [*"145", None]
+
+
+async def test_no_part_of_a_tool_call_is_said_to_continue_a_text(proxy, upstream, plugin):
+    notes = plugin(WANTS_ALL.replace("yield event", "yield seen.append(event.continues) or event"))
+    frames = [text("a"), text("b"), calling("1", "text", name="f"), calling("2"), FINISH, DONE]
+    upstream.streams(*frames)
+    await (await proxy([str(notes)])).stream()
+    assert notes.seen == [None, 0, None, None, None]
 
 
 async def test_one_hook_that_wants_tokens_keeps_them_in_the_chain(proxy, upstream, plugin):
@@ -84,7 +106,9 @@ async def test_the_client_gets_the_same_with_and_without_the_bypass(proxy, upstr
 
     def some_frame(count):
         usage = {"usage": {"prompt_tokens": 3, "completion_tokens": count}}
-        delta = chance.choice([{"content": "a"}] * 4 + [{"content": ""}, {"reasoning": "r"}, {}])
+        call = {"index": 0, "function": {"arguments": "x" * chance.choice([0, 1, 40])}}
+        others = [{"content": ""}, {"reasoning": "r"}, {}, *[{"tool_calls": [call]}] * 3]
+        delta = chance.choice([{"content": "a"}] * 4 + others)
         more = chance.choice([{}, usage, usage | {"last": 1}])
         event = chunk(delta, index=chance.randrange(2), **more)
         return chance.choice([event] * 8 + [b":\n\n", b"id: 1\n" + event])
@@ -167,6 +191,7 @@ async def test_tokens_are_translated_as_other_chunks_are(proxy, upstream, plugin
     call = {"index": 0, "id": "c", "function": {"name": "f", "arguments": "{}"}}
     deltas = [{"reasoning": "r"}] * 3 + [{"reasoning_content": "s", "content": "a"}]
     deltas += [{"content": '"\n'}] * 3 + [{"content": "b", "tool_calls": [call]}]
+    deltas += [{"tool_calls": [{"index": 0, "function": {"arguments": " "}}]}] * 2
     upstream.speaks = set()
     upstream.streams(*map(chunk, deltas), FINISH, DONE)
     asked = {"input": "a"} if path == "/v1/responses" else REQUEST | {"max_tokens": 9}

@@ -27,10 +27,23 @@ _IDENTITY = ("id", "object", "created", "model", "system_fingerprint")
 _MESSAGE_TEXTS = ("reasoning", "reasoning_content", "content", "refusal")
 
 
+class _Function(msgspec.Struct, gc=False, frozen=True):
+    arguments: str
+    name: Literal[""] | None = None
+
+
+class _Call(msgspec.Struct, gc=False, frozen=True):
+    """One that has begun in an earlier chunk, and gets more of its arguments."""
+
+    function: _Function
+
+
 class _Delta(msgspec.Struct, gc=False, frozen=True):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: tuple[_Call, ...] | None = None
+    function_call: None = None
 
 
 class _Choice(msgspec.Struct, gc=False):

@@ -77,24 +77,32 @@ class StreamReader:
         One at a time, so that the stats never run ahead of the event that a plugin has. The meter
         has seen an event whose `continues` is set, and no other.
         """
+        meter, writer, now = self._meter, self._writer, self.read_at
+        extra_usage, comments = self._extra_usage, self._stages.comments
         for frame in self._frames:
             if not isinstance(frame, bytes):
-                if not (is_bypassed and self._meter.see_delta(frame, self.read_at)):
+                if not (is_bypassed and meter.see_delta(frame, now)):
                     return frame
-                self._writer.put_frame(frame)
-            elif (choice := self._meter.see_token(frame, self.read_at)) is None:
-                return Event._from_line(frame)
+                writer.put_frame(frame)
+            elif is_bypassed and (
+                line := extra_usage.hide_in_token(frame) if extra_usage else frame
+            ):
+                if meter.see_token(frame, now, True) is None:
+                    return Event._from_line(frame)
+                writer.put_token(line)
             else:
-                if extra_usage := self._extra_usage:
-                    if not (line := extra_usage.hide_in_token(frame)):
-                        extra_usage.hide(event := Event._from_line(frame, choice))
-                        return event
-                    frame = line
-                if not is_bypassed:
-                    return Event._from_line(frame, choice)
-                self._writer.put_token(frame)
-            if self._stages.comments:
-                for comment in self._stages.comments:
+                return self._for_chain(frame)
+            if comments:
+                for comment in comments:
                     if text := comment():
-                        self._writer.put_comment(text)
+                        writer.put_comment(text)
         return None
+
+    def _for_chain(self, line: bytes) -> Event:
+        choice, extra_usage = self._meter.see_token(line, self.read_at, False), self._extra_usage
+        if choice is None or extra_usage is None:
+            return Event._from_line(line, choice)
+        if hidden := extra_usage.hide_in_token(line):
+            return Event._from_line(hidden, choice)
+        extra_usage.hide(event := Event._from_line(line, choice))
+        return event

@@ -7,7 +7,7 @@ import ssl
 import pytest
 import trustme
 
-from harness import completion
+from harness import CUT, DONE, FINISH, completion, text
 from tokenweir.backends.client import common
 from tokenweir.net.proxy_env import proxy_for
 from tokenweir.util.errors import StartupError
@@ -34,6 +34,55 @@ async def test_https_is_verified(proxy, new_upstream, tmp_path, issued_for, trus
     result = await (await proxy(backend=backend)).chat()
     assert (result.status, len(secure.requests)) == (status, status == 200)
     assert status == 200 or "certificate is not trusted" in result.error["message"]
+
+
+@pytest.fixture
+async def secure(new_upstream, tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1", "localhost").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    server = await new_upstream(tls)
+    server.tls = tls
+    server.options = {"url": f"https://127.0.0.1:{server.port}", "ca_file": "ca.pem"}
+    return server
+
+
+async def test_a_server_without_tls_fails_the_handshake(proxy, upstream):
+    result = await (await proxy(backend={"url": upstream.url.replace("http", "https")})).chat()
+    assert (result.status, upstream.requests) == (502, [])
+    assert "the TLS handshake failed" in result.error["message"]
+
+
+@pytest.mark.parametrize("resolve", [False, True])
+async def test_https_names_the_host_and_not_its_address(proxy, secure, resolve):
+    names = []
+    secure.tls.sni_callback = lambda _, name, __: names.append(name)
+    backend = {"url": f"https://localhost:{secure.port}", "resolve": resolve}
+    assert (await (await proxy(backend=secure.options | backend)).chat()).status == 200
+    assert set(names) == {"localhost"}
+
+
+async def test_streams_over_https_share_a_connection_and_a_cut_shows(proxy, secure):
+    client = await proxy(backend=secure.options)
+    secure.streams(text("a"), 0.01, text("b"), 0.01, FINISH, DONE)
+    for _ in range(2):
+        assert (await client.stream()).text == "ab"
+        await asyncio.sleep(0.02)
+    assert len({seen.peer for seen in secure.requests}) == 1
+    secure.streams(text("a"), 0.01, text("b"), CUT)
+    cut = await client.stream()
+    assert text("b") in cut.body and cut.events[-1]["error"]["code"] == "backend_reply_cut"
+
+
+async def test_a_slow_client_gets_all_that_came_before_an_https_server_closed(proxy, secure):
+    token = text("a" * 20_000)
+    secure.streams(*[token] * 1500, FINISH, DONE, CUT)
+    async with (await proxy(backend=secure.options)).open_stream() as response:
+        received = b""
+        while piece := await response.content.read(2**20):
+            received += piece
+            await asyncio.sleep(0.002)
+    assert received == token * 1500 + FINISH + DONE
 
 
 @pytest.mark.parametrize(

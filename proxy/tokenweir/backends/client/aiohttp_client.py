@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import functools
-import ssl
 import time
 import weakref
 from typing import Any
@@ -174,13 +173,8 @@ class _Bytes(aiohttp.BytesPayload):
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        problem = getattr(error.certificate_error, "verify_message", "")
-        return f"its TLS certificate is not trusted ({problem}); for a private one, set ca_file"
     if isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
         return "the HTTP proxy that the environment names did not connect to it"
     if not isinstance(error, aiohttp.ClientConnectorError):
         return common.why_no_connection(TimeoutError())
-    if isinstance(error.os_error, ssl.SSLError):
-        return "the TLS handshake failed"
     return common.why_no_connection(error.os_error)

@@ -84,6 +84,11 @@ def exhaustion(name: str, error: OSError) -> Exhausted | None:
 def why_no_connection(error: OSError) -> str:
     if isinstance(error, socket.gaierror):
         return "its host name does not resolve"
+    if isinstance(error, ssl.SSLCertVerificationError):
+        problem = error.verify_message
+        return f"its TLS certificate is not trusted ({problem}); for a private one, set ca_file"
+    if isinstance(error, ssl.SSLError):
+        return "the TLS handshake failed"
     if error.errno:
         return os.strerror(error.errno).lower()
     is_late = isinstance(error, TimeoutError)

@@ -56,7 +56,7 @@ class HttpClient:
         may_reuse = type(body) is bytes and not is_sent_once(sent)
         while True:
             try:
-                if type(body) is bytes and self._is_usual(method, url, sent):
+                if type(body) is bytes and self._is_usual(method, sent):
                     asking = self._httptools.post(url, sent, body, may_reuse)
                 else:
                     asking = self._client.request(method, url, sent, body, may_reuse, patience)
@@ -75,9 +75,8 @@ class HttpClient:
         answer.on_close = (self._note_closed,)
         return answer
 
-    def _is_usual(self, method: str, url: URL, sent: Headers) -> bool:
-        is_direct = url.scheme == "http" and self._peer.proxy is None
-        return method == "POST" and is_direct and hdrs.UPGRADE not in sent
+    def _is_usual(self, method: str, sent: Headers) -> bool:
+        return method == "POST" and self._peer.proxy is None and hdrs.UPGRADE not in sent
 
     def _note_closed(self) -> None:
         self.open_answers -= 1

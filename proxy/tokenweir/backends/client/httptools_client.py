@@ -1,4 +1,4 @@
-"""A client for the usual case alone: a POST that is in memory, over plain HTTP or a Unix socket.
+"""A client for the usual case alone: a POST that is in memory, with no HTTP proxy on the way.
 
 It takes a fraction of the CPU that aiohttp's does.
 """
@@ -12,6 +12,7 @@ from typing import Any
 
 import aiohappyeyeballs
 from aiohttp import hdrs
+from aiohttp.connector import _SSL_CONTEXT_VERIFIED
 from yarl import URL
 
 from tokenweir.backends.client import common
@@ -90,10 +91,14 @@ class HttptoolsClient:
     ) -> tuple[object, Connection]:
         loop, finding = asyncio.get_running_loop(), self._look_up(url)
         found = finding.result() if finding.done() else await asyncio.shield(finding)
+        tls: dict[str, Any] = {}
+        if url.scheme == "https":
+            tls = {"ssl": self._peer.tls or _SSL_CONTEXT_VERIFIED}
+            tls["server_hostname"] = (url.raw_host or "").rstrip(".")
         if len(found) == 1 and found[0][0] == socket.AF_INET:  # There is nothing to race.
-            return await loop.create_connection(new_connection, *found[0][4])
+            return await loop.create_connection(new_connection, *found[0][4], **tls)
         connected = await aiohappyeyeballs.start_connection(found, happy_eyeballs_delay=0.25)
-        return await loop.create_connection(new_connection, sock=connected)
+        return await loop.create_connection(new_connection, sock=connected, **tls)
 
     def _look_up(self, url: URL) -> asyncio.Task[Any]:
         """Once for all the connections of a burst."""

@@ -1,4 +1,4 @@
-"""One plain HTTP/1.1 connection on httptools, and the answer that is arriving on it."""
+"""One HTTP/1.1 connection on httptools, and the answer that is arriving on it."""
 
 import asyncio
 from collections.abc import Callable

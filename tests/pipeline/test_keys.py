@@ -4,6 +4,7 @@ import asyncio
 import io
 import logging
 import ssl
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from harness import CHAT, DONE, FINISH, REQUEST, USAGE, completion, eventually, text
 from tokenweir.config.describe import describe_config
 from tokenweir.config.load import config_from
+from tokenweir.hub import rate_limits
 from tokenweir.hub.rate_limits import Debt
 from tokenweir.util.errors import StartupError
 
@@ -139,6 +141,18 @@ async def test_requests_a_minute(keyed):
     assert "3 requests a minute" in refused.error["message"]
     assert 30 < int(refused.headers["Retry-After"]) <= 60
     assert await as_b(client) == 200
+
+
+async def test_each_request_stops_counting_a_minute_after_it_was_let_in(keyed, monkeypatch):
+    client = await keyed(requests_per_minute=2)
+
+    async def wait_at(seconds):
+        clock = SimpleNamespace(monotonic=lambda: seconds, time=lambda: seconds)
+        monkeypatch.setattr(rate_limits, "time", clock)
+        return (await client.chat()).headers.get("Retry-After")
+
+    waits = [await wait_at(seconds) for seconds in (0, 40, 50, 59, 60, 61, 100)]
+    assert waits == [None, None, "10", "1", None, "39", None]
 
 
 async def test_tokens_a_minute_are_charged_as_the_server_counts_them(keyed, upstream):

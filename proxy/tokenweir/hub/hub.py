@@ -1,20 +1,17 @@
 """The hub keeps what all workers share. It lives in the main process."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
 from tokenweir.config.keys import Quota
 from tokenweir.core.store import Operation
 from tokenweir.hub.engine_host import EngineHost
 from tokenweir.hub.lease import Lease
 from tokenweir.hub.plugin_stores import PluginStore
+from tokenweir.hub.quotas import Quotas
 from tokenweir.hub.redis_pool import RedisPool
 from tokenweir.hub.request_queue import RequestQueue
 from tokenweir.hub.response_store import ResponseStore, Turn
 from tokenweir.hub.stored_ids import Found, IdTable, Origin
-
-if TYPE_CHECKING:
-    from tokenweir.hub.quotas import Quotas
 
 
 class Hub(EngineHost):
@@ -26,7 +23,7 @@ class Hub(EngineHost):
     def __init__(self, gather_metrics: Callable[[], Awaitable[bytes]] | None = None) -> None:
         super().__init__()
         self._gather_metrics = gather_metrics
-        self._quotas: Quotas | None = None
+        self._quotas = Quotas()
         self._ids = IdTable()
         self._responses = ResponseStore()
         self._stores: dict[tuple[str, str | None], PluginStore] = {}
@@ -34,14 +31,9 @@ class Hub(EngineHost):
         self._queues: dict[str, RequestQueue] = {}
 
     async def admit(self, key: str, quota: Quota, redis: str | None) -> Lease:
-        if self._quotas is None:
-            from tokenweir.hub.quotas import Quotas  # Its libraries take a while to load.
-
-            self._quotas = Quotas()
         return await self._quotas.admit(key, quota, self._link_to(redis))
 
     async def reserve(self, claim: str, prompt: int, most_output: int | None) -> None:
-        assert self._quotas is not None
         await self._quotas.reserve(claim, prompt, most_output)
 
     async def record_ids(self, key: str, ids: list[str], origin: Origin, redis: str | None) -> None:
@@ -85,7 +77,6 @@ class Hub(EngineHost):
 
     async def close(self) -> None:
         await super().close()
-        if self._quotas is not None:
-            await self._quotas.close()
+        await self._quotas.close()
         for link in self._redis.values():
             await link.close()

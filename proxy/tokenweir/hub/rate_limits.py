@@ -6,10 +6,6 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from limits import RateLimitItemPerMinute
-from limits.aio.storage import MemoryStorage
-from limits.aio.strategies import MovingWindowRateLimiter
-
 from tokenweir.config.keys import Quota
 from tokenweir.util.errors import Reject
 
@@ -51,7 +47,10 @@ class Debt(NamedTuple):
 
 class RateLimiter:
     def __init__(self) -> None:
-        self._requests = MovingWindowRateLimiter(MemoryStorage())
+        #: When each key's requests of the last minute were let in, oldest first.
+        self._recent: dict[str, collections.deque[float]] = collections.defaultdict(
+            collections.deque
+        )
         #: Each key's running requests, with the tokens that they are counted for.
         self._running: dict[str, dict[Claim, int]] = collections.defaultdict(dict)
         self._reserved: collections.Counter[str] = collections.Counter()
@@ -67,10 +66,12 @@ class RateLimiter:
             if over := self._over_in_tokens(claim):
                 return over
         if limit := quota.requests_per_minute:
-            rate = RateLimitItemPerMinute(limit)
-            if not await self._requests.hit(rate, key):
-                reset_time, _ = await self._requests.get_window_stats(rate, key)
-                return refusal(claim, "requests_per_minute", reset_time - time.time())
+            recent, now = self._recent[key], time.monotonic()
+            while recent and recent[0] <= now - MINUTE:
+                recent.popleft()
+            if len(recent) >= limit:
+                return refusal(claim, "requests_per_minute", recent[-limit] + MINUTE - now)
+            recent.append(now)
         return None
 
     async def reserve(self, claim: Claim) -> Reject | None:

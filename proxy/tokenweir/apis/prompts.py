@@ -36,18 +36,17 @@ def estimate_prompt(body: dict[str, Any], names: Iterable[str]) -> int:
     """Roughly the tokens of a request, for when no server has counted them."""
     characters = 0
     pending = [body[name] for name in (*names, "tools", "functions") if name in body]
-    while pending:
-        value = pending.pop()
-        if type(value) is str:
-            is_attachment = len(value) > 4000 and _BASE64_START.match(value) and " " not in value
-            characters += (
-                _TOKENS_AN_ATTACHMENT * _CHARACTERS_A_TOKEN if is_attachment else len(value)
-            )
-        elif type(value) is dict:
+    for value in pending:  # It grows as the loop goes.
+        kind = type(value)
+        if kind is str:
+            size = len(value)
+            is_attachment = size > 4000 and _BASE64_START.match(value) and " " not in value
+            characters += _TOKENS_AN_ATTACHMENT * _CHARACTERS_A_TOKEN if is_attachment else size
+        elif kind is dict:
             pending += value.values()
-        elif type(value) is list and value and type(value[0]) is int:
+        elif kind is list and value and type(value[0]) is int:
             characters += len(value) * _CHARACTERS_A_TOKEN
-        elif type(value) is list:
+        elif kind is list:
             pending += value
     return -(-characters // _CHARACTERS_A_TOKEN)
 

@@ -280,11 +280,11 @@ def _collect_strings(holder: Any, keys: Iterable[Any], kind: Kind, found: list[T
             found.append(Text(kind, "system", ((holder, key),)))
 
 
-def _collect_descriptions(value: Any, found: list[Text]) -> None:
+def _collect_descriptions(value: Iterable[Any], found: list[Text]) -> None:
     if isinstance(value, dict):
         if value.get("description") and isinstance(value["description"], str):
             found.append(Text("text", "system", ((value, "description"),)))
-        value = list(value.values())
-    if isinstance(value, list):
-        for each in value:
+        value = value.values()
+    for each in value:
+        if isinstance(each, (dict, list)):
             _collect_descriptions(each, found)

@@ -122,7 +122,8 @@ class Asker:
             json.pop("stream_options", None)
         if (model := self._model(json.get("model"))) is not None:
             json["model"] = model
-        return _Question(caller.of("exchange.ask"), target, *jsonio.copied(json), dict(sent))
+        plugin, size = caller.of("exchange.ask"), jsonio.rough_size(json)
+        return _Question(plugin, target, jsonio.copied(json), size, dict(sent))
 
     def _model(self, named: Any) -> Any:
         """A copy of a body that has been sent has the server's name for the model, not ours."""

@@ -63,7 +63,7 @@ class Rewrite:
 
     async def request_async(self, exchange: Exchange) -> None:
         """As `request`, while other requests go on."""
-        size = len(jsonio.dumps(exchange.body))
+        size = jsonio.rough_size(exchange.body)
         await self._rewrite_paced(size, functools.partial(request_texts, exchange))
 
     async def reply_async(self, exchange: Exchange, reply: Reply) -> None:

@@ -60,13 +60,20 @@ def size_of_objects(data: bytes | bytearray) -> int:
     return (_A_MEMBER * end.count(b",") + _A_CONTAINER * containers) * len(data) // (len(end) or 1)
 
 
-def copied(value: Any) -> tuple[Any, int]:
-    """A deep copy that shares its strings, and about its size as JSON."""
+def rough_size(value: Any) -> int:
+    """About its size as JSON. MessagePack escapes nothing, so it tells five times as quickly."""
     try:
-        # MessagePack escapes nothing, so it tells the size five times as quickly.
-        return msgspec.to_builtins(value), len(msgspec.msgpack.encode(value))
+        return len(msgspec.msgpack.encode(value))
     except (TypeError, ValueError, OverflowError):
-        return loads(data := dumps(value)), len(data)
+        return len(dumps(value))
+
+
+def copied(value: Any) -> Any:
+    """A deep copy that shares its strings."""
+    try:
+        return msgspec.to_builtins(value)
+    except TypeError:
+        return loads(dumps(value))
 
 
 def dumps(value: Any) -> bytes:

@@ -118,7 +118,8 @@ async def test_one_signal_lets_a_stream_finish_and_a_second_does_not_wait(upstre
 def during_imports(number):
     """The command, which gets this signal as it begins to import its slowest library."""
     script = f"""
-import os, sys
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
 class Signalling:
     def find_spec(self, name, *_):
         if name == "aiohttp":

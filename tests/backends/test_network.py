@@ -1,13 +1,18 @@
 """TLS, HTTP proxies and the reuse of connections."""
 
 import asyncio
+import http.server
+import io
+import json
 import os
 import ssl
+import threading
+import time
 
 import pytest
 import trustme
 
-from harness import CUT, DONE, FINISH, completion, text
+from harness import CHAT, CUT, DONE, FINISH, REQUEST, completion, text
 from tokenweir.backends.client import common
 from tokenweir.net.proxy_env import proxy_for
 from tokenweir.util.errors import StartupError
@@ -37,12 +42,17 @@ async def test_https_is_verified(proxy, new_upstream, tmp_path, issued_for, trus
 
 
 @pytest.fixture
-async def secure(new_upstream, tmp_path):
+def tls(tmp_path):
+    """A server's context. Its authority is in ca.pem."""
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1", "localhost").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    return tls
+
+
+@pytest.fixture
+async def secure(new_upstream, tls):
     server = await new_upstream(tls)
-    server.tls = tls
     server.options = {"url": f"https://127.0.0.1:{server.port}", "ca_file": "ca.pem"}
     return server
 
@@ -54,9 +64,9 @@ async def test_a_server_without_tls_fails_the_handshake(proxy, upstream):
 
 
 @pytest.mark.parametrize("resolve", [False, True])
-async def test_https_names_the_host_and_not_its_address(proxy, secure, resolve):
+async def test_https_names_the_host_and_not_its_address(proxy, secure, tls, resolve):
     names = []
-    secure.tls.sni_callback = lambda _, name, __: names.append(name)
+    tls.sni_callback = lambda _, name, __: names.append(name)
     backend = {"url": f"https://localhost:{secure.port}", "resolve": resolve}
     assert (await (await proxy(backend=secure.options | backend)).chat()).status == 200
     assert set(names) == {"localhost"}
@@ -74,15 +84,69 @@ async def test_streams_over_https_share_a_connection_and_a_cut_shows(proxy, secu
     assert text("b") in cut.body and cut.events[-1]["error"]["code"] == "backend_reply_cut"
 
 
-async def test_a_slow_client_gets_all_that_came_before_an_https_server_closed(proxy, secure):
-    token = text("a" * 20_000)
-    secure.streams(*[token] * 1500, FINISH, DONE, CUT)
-    async with (await proxy(backend=secure.options)).open_stream() as response:
-        received = b""
-        while piece := await response.content.read(2**20):
-            received += piece
-            await asyncio.sleep(0.002)
-    assert received == token * 1500 + FINISH + DONE
+@pytest.fixture
+def abrupt(tls, stack):
+    """An HTTPS server that closes as Python's `ssl` does, without TLS's own notice."""
+
+    def start(answer):
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_POST(self):
+                answer(self, int(self.headers["Content-Length"]))
+
+        server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        stack.callback(server.shutdown)
+        url = f"https://127.0.0.1:{server.server_port}"
+        return {"url": url, "ca_file": "ca.pem", "dialect": "generic"}
+
+    return start
+
+
+def sending(data):
+    return lambda request, length: request.rfile.read(length) and request.wfile.write(data)
+
+
+@pytest.mark.parametrize("tokens", [15, 25, 35, 60, 150])
+async def test_what_came_before_an_https_server_closed_is_not_lost(proxy, plugin, abrupt, tokens):
+    is_late = plugin("""
+        @hookimpl
+        async def on_stream(events):
+            await asyncio.sleep(0.1)
+            async for event in events:
+                yield event
+                await asyncio.sleep(0.001)
+    """)
+    stream = text("a" * 20_000) * tokens + FINISH + DONE
+    backend = abrupt(
+        sending(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + stream)
+    )
+    result = await (await proxy([str(is_late)], backend=backend)).stream()
+    assert len(result.body) == len(stream) and result.body == stream
+
+
+async def test_an_https_reply_may_end_with_the_connection(proxy, abrupt):
+    backend = abrupt(sending(b'HTTP/1.0 429 No\r\nContent-Type: application/json\r\n\r\n{"a":1}'))
+    result = await (await proxy(backend=backend)).chat()
+    assert (result.status, result.json) == (429, {"a": 1})
+
+
+async def test_no_request_follows_a_body_that_an_https_server_left_unread(proxy, abrupt, stack):
+    is_over = threading.Event()
+    reply = b"HTTP/1.1 %d X\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n{}"
+
+    def answer(request, length):
+        if length < 10**6:
+            return sending(reply % 200)(request, length)
+        time.sleep(0.2)  # For the proxy to hand all of the body to its transport.
+        request.wfile.write(reply % 413)
+        return is_over.wait(20)
+
+    client = await proxy(backend=abrupt(answer), timeouts={"first_byte": 5})
+    stack.callback(is_over.set)
+    large = io.BytesIO(json.dumps(REQUEST | {"user": "a" * 12_000_000}).encode())
+    assert (await client.send("POST", CHAT, data=large)).status == 413
+    assert (await client.chat()).status == 200
 
 
 @pytest.mark.parametrize(

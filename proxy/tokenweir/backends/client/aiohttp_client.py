@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
 from tokenweir.backends.client import common
@@ -15,6 +16,7 @@ from tokenweir.backends.client.aiohttp_response import AiohttpResponse, Lingerin
 from tokenweir.backends.client.common import KEEP_IDLE_CONNECTIONS, Peer
 from tokenweir.backends.client.dns import Pinned
 from tokenweir.backends.client.response import UpstreamResponse
+from tokenweir.backends.client.tls import left_unread, may_be_unsent
 from tokenweir.config.model import Config
 from tokenweir.net import headers, websocket
 from tokenweir.net.headers import Headers
@@ -30,6 +32,19 @@ _HUNG_UP = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionRe
 _reused_at = contextvars.ContextVar[float | None]("reused_at", default=None)
 
 
+class _Protocol(ResponseHandler):
+    _tls = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._tls = transport.get_extra_info("ssl_object")
+
+    def connection_lost(self, error: BaseException | None) -> None:
+        if self._tls and self.transport and (rest := left_unread(self._tls)):
+            self.data_received(rest)
+        super().connection_lost(error)
+
+
 class _Pool(aiohttp.TCPConnector):
     """Notes, for the task that asks, when it was given a connection that had served before."""
 
@@ -41,7 +56,9 @@ class _Pool(aiohttp.TCPConnector):
         connection = await super().connect(*arguments, **options)
         # What a server said while nothing was asked must not pass for the next answer.
         while (
-            (protocol := connection.protocol) and protocol in self._used and protocol.should_close
+            (protocol := connection.protocol) is not None  # An empty one is false.
+            and protocol in self._used
+            and protocol.should_close
         ):
             connection.close()
             connection = await super().connect(*arguments, **options)
@@ -65,6 +82,8 @@ class AiohttpClient:
         else:
             connector = _Pool(keepalive_timeout=KEEP_IDLE_CONNECTIONS, **tcp)
             unpooled = aiohttp.TCPConnector(force_close=True, **tcp)
+            protocol: Any = functools.partial(_Protocol, loop=asyncio.get_running_loop())
+            connector._factory = unpooled._factory = protocol
         self._connector = connector
         new_session = functools.partial(
             aiohttp.ClientSession,
@@ -126,6 +145,10 @@ class AiohttpClient:
                 body.on_progress = None
         if "Upgrade" in sent:
             return self._as_socket(response), ""
+        size = len(body) if isinstance(body, bytes) else 0
+        if url.scheme == "https" and may_be_unsent(size, response.status):
+            assert response._protocol is not None
+            response._protocol.force_close()
         if promise := response.headers.get("Keep-Alive"):
             # aiohttp has this for a whole pool only, and no public way to change it.
             self._connector._keepalive_timeout = common.seconds_to_keep(promise)

@@ -95,8 +95,9 @@ class HttptoolsClient:
         if url.scheme == "https":
             tls = {"ssl": self._peer.tls or _SSL_CONTEXT_VERIFIED}
             tls["server_hostname"] = (url.raw_host or "").rstrip(".")
-        if len(found) == 1 and found[0][0] == socket.AF_INET:  # There is nothing to race.
-            return await loop.create_connection(new_connection, *found[0][4], **tls)
+        elif len(found) == 1 and found[0][0] == socket.AF_INET:
+            # There is nothing to race. With TLS, uvloop would log an error if this were cancelled.
+            return await loop.create_connection(new_connection, *found[0][4])
         connected = await aiohappyeyeballs.start_connection(found, happy_eyeballs_delay=0.25)
         return await loop.create_connection(new_connection, sock=connected, **tls)
 
@@ -112,7 +113,8 @@ class HttptoolsClient:
     def _forget(self, connection: Connection) -> None:
         self._free.pop(connection, None)
         self._open.discard(connection)
-        self.breaks += not self._open
+        # TLS mostly ends at a gateway, whose connections say nothing of the server behind it.
+        self.breaks += not self._open and connection.tls is None
 
     def close(self) -> None:
         for connection in list(self._open):

@@ -1,6 +1,8 @@
 """One HTTP/1.1 connection on httptools, and the answer that is arriving on it."""
 
 import asyncio
+import contextlib
+import ssl
 from collections.abc import Callable
 from typing import cast
 
@@ -15,6 +17,7 @@ from tokenweir.backends.client.response import (
     UpstreamResponse,
     fell_silent,
 )
+from tokenweir.backends.client.tls import left_unread, may_be_unsent
 from tokenweir.net import headers
 from tokenweir.net.direct_response import write_message
 from tokenweir.net.headers import Headers
@@ -22,6 +25,7 @@ from tokenweir.util.errors import StreamCut
 
 # Beyond this the socket is not read, which slows the server down to the client's pace.
 _MOST_UNREAD = 256 * 1024
+_PARSER_ERRORS = (httptools.HttpParserError, httptools.HttpParserUpgrade)
 _LONGEST_HEAD = 16 * headers.MAX_LINE
 
 
@@ -47,6 +51,8 @@ class Connection(asyncio.Protocol):
         self._patience = 0.0
         self._waiter: asyncio.Future[None] | None = None
         self._is_paused = self._is_asked = self._is_ending = self._is_last = self._may_keep = False
+        self._sent = 0
+        self.tls: ssl.SSLObject | None = None
         self._keep_for = KEEP_IDLE_CONNECTIONS
         #: Bytes that have arrived since the last were taken.
         self._unread = 0
@@ -61,6 +67,7 @@ class Connection(asyncio.Protocol):
         self._is_asked, self._is_last = True, is_last
         self.has_heard = self.is_complete = False
         self.status = self._unread = 0
+        self._sent = len(body)
         write_message(self._transport, head, body)
 
     def wait(
@@ -126,12 +133,13 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.tls = transport.get_extra_info("ssl_object")
 
     def data_received(self, data: bytes) -> None:
         self.has_heard = True
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except _PARSER_ERRORS:
             return self.abort()
         waiter = self._waiter
         if waiter and self._uses_up and self.pieces and not (self.is_complete or waiter.done()):
@@ -162,6 +170,11 @@ class Connection(asyncio.Protocol):
         self._lose()
 
     def connection_lost(self, error: Exception | None) -> None:
+        if self.tls is not None and not self.is_lost:
+            with contextlib.suppress(*_PARSER_ERRORS):
+                self._parser.feed_data(left_unread(self.tls))
+            if error is None:  # A close without TLS's own notice comes with no `eof_received`.
+                self.eof_received()
         self._lose()
         del self._parser  # It refers back to this.
 
@@ -180,6 +193,8 @@ class Connection(asyncio.Protocol):
         if (status := self._parser.get_status_code()) >= 200:
             self.status, self.head = status, Headers(fields)
             self._may_keep = self._parser.should_keep_alive() and not self._is_last
+            if self.tls and may_be_unsent(self._sent, status):
+                self._may_keep = False
             if promise := self.head.get(hdrs.KEEP_ALIVE):
                 self._keep_for = seconds_to_keep(promise)
 

@@ -160,22 +160,23 @@ async def test_a_hang_up_in_the_body_ends_the_request(proxy, recorder, connect):
     assert recorder.seen[0].outcome == "cancelled"
 
 
-def test_small_writes_are_not_held_back_on_any_event_loop():
-    """uvloop sees to that by itself, but asyncio's loop does not."""
+def test_a_connection_has_its_socket_options_on_any_event_loop():
+    """uvloop sets TCP_NODELAY by itself, but asyncio's loop does not."""
 
-    async def no_delay():
+    async def options():
         async with running(
             config_from(b"{listen: {port: 0}, backends: {a: {mock: true}}}")
         ) as server:
             _, writer = await asyncio.open_connection("127.0.0.1", URL(server.url).port)
             await eventually(lambda: server._http.connections)
             accepted = server._http.connections[0].transport.get_extra_info("socket")
-            is_set = accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+            no_delay = accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+            keep_alive = accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
             writer.close()
-            return is_set
+            return no_delay, keep_alive
 
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-        assert runner.run(no_delay())
+        assert all(runner.run(options()))
 
 
 async def test_half_a_body_is_freed_at_the_hang_up_without_the_collector(proxy, connect, stack):

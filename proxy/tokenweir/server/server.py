@@ -45,8 +45,9 @@ class Server:
         self.app.router.refuse_loops(self._port)
         await self.app.start()
         for each in self._sockets:
-            # Each connection inherits it. Without it, a token could wait for the last one's ACK.
+            # Each connection inherits these. A token must not wait for the last one's ACK.
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             self._listeners.append(
                 await asyncio.get_running_loop().create_server(
                     self._http, sock=each.dup(), ssl=self._tls, backlog=listener.BACKLOG

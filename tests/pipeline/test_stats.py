@@ -148,6 +148,17 @@ async def test_every_series_is_there(proxy, upstream):
     assert await client.series("rejections_total", plugin="validate") == 1
 
 
+async def test_tokens_that_a_server_holds_back_are_timed_with_the_next_output(proxy, upstream):
+    def counted(number):
+        usage = {"prompt_tokens": 3, "completion_tokens": number}
+        return text("a" if number % 10 == 1 else "", usage=usage)
+
+    upstream.streams(*map(counted, range(1, 42)), FINISH, DONE)
+    client = await proxy()
+    await client.stream()
+    assert await client.series("inter_token_latency_seconds_count") == 40
+
+
 async def test_labels_stay_bounded_and_listed_models_keep_theirs(proxy):
     client = await proxy(backend={"models": ["real"]})
     for number in range(300):

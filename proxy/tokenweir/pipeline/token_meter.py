@@ -22,6 +22,8 @@ _LARGE_REPLY = 2**20
 class TokenMeter:
     #: How many tokens fell in each of the histogram's buckets. Set at the first output.
     _gaps: list[int]
+    #: Tokens that a server has counted and not yet shown, as while it parses a tool call.
+    _unshown = 0
 
     def __init__(self, exchange: Exchange) -> None:
         self._stats = exchange.stats
@@ -172,9 +174,12 @@ class TokenMeter:
             self._take_counts(counts)
         if output:
             self._time_output(now, stats.output_tokens - before)
+        else:
+            self._unshown += stats.output_tokens - before
 
     def _time_output(self, now: float, tokens: int) -> None:
         stats = self._stats
+        tokens, self._unshown = tokens + self._unshown, 0
         if stats.ttft is None:
             stats.ttft, stats._first_output_at = now - stats._started, now
             stats._first_chunk_tokens = stats.output_tokens

@@ -1,6 +1,7 @@
 """What each feature costs in the proxy's CPU, beside vllm-router where that can do the same."""
 
 import argparse
+import asyncio
 import contextlib
 import functools
 import json
@@ -78,7 +79,7 @@ def settings(contest):
     authority, certificate = trustme.CA(), contest.folder / "certificate.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(certificate)
     authority.cert_pem.write_to_path(ca_file := contest.folder / "authority.pem")
-    yield "the default chain", {}, None
+    yield "nothing, which shows the noise", {}, None
     yield "no plugins, no access log", {"plugins": [], "access_log": "off"}, None
     yield "set_params", {"plugins": ["defaults", SET_PARAMS]}, None
     yield "redact, three patterns", {"plugins": ["defaults", REDACT]}, None
@@ -125,18 +126,27 @@ def compare_payloads(contest, arguments):
                 print_row(case.name, medians(measures, arguments.rounds).values())
 
 
+async def cost_over(default, server, case, tls):
+    """Both at once on their one core, so that a change in the machine's speed cancels out."""
+    usual, own = await asyncio.gather(
+        cpu_for_a_unit(default, case, 0.5), cpu_for_a_unit(server, case, 0.5, tls)
+    )
+    return own / usual
+
+
 def compare_settings(contest, arguments):
-    print_row("µs of CPU", [case.name for case in (SMALL, AGENT, BURST)])
+    print_row("times the default chain's CPU", [case.name for case in (SMALL, AGENT, BURST)])
     for title, config, tls in settings(contest):
         if arguments.only not in title:
             continue
         # A stored stream comes back as one chunk.
         cases = (SMALL, AGENT) if "cache" in title else (SMALL, AGENT, BURST)
-        with contest.tokenweir(**config) as server:
+        with contest.tokenweir() as default, contest.tokenweir(**config) as server:
             measures = {
-                c.name: functools.partial(cpu_for_a_unit, server, c, 0.5, tls) for c in cases
+                c.name: functools.partial(cost_over, default, server, c, tls) for c in cases
             }
-            print_row(title, medians(measures, arguments.rounds).values())
+            ratios = medians(measures, arguments.rounds).values()
+            print_row(title, [f"{ratio:.2f}" for ratio in ratios])
 
 
 def compare_further(contest, arguments):

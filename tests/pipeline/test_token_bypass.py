@@ -185,6 +185,22 @@ async def test_the_deltas_of_messages_go_by_too_and_are_counted(proxy, upstream,
     assert recorder.seen[0].stats.output_tokens == 5
 
 
+async def test_a_delta_that_holds_more_than_text_meets_the_hooks(proxy, upstream, plugin):
+    notes = plugin(NOTES_EVENTS.replace('json["choices"][0]["delta"].get("content")', 'json["n"]'))
+    plain = {"type": "response.output_text.delta", "delta": "a"}
+    more = [{}, {}, {"usage": {"output_tokens": 3}}, {"type": "response.audio.delta"}]
+    more += [{"delta": {"type": "signature_delta", "signature": "s"}}, {"delta": ""}, {}]
+    events = [plain | each for each in more] + [{"type": "response.completed"}]
+    frames = [
+        f"event: {each['type']}\n".encode() + frame(each | {"n": n})
+        for n, each in enumerate(events)
+    ]
+    upstream.streams(*frames)
+    request = {"model": "m", "input": "a", "stream": True}
+    result = await (await proxy([str(notes)])).post("/v1/responses", request)
+    assert (result.body, notes.seen) == (b"".join(frames), [0, 2, 3, 4, 5, 7])
+
+
 @pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
 async def test_tokens_are_translated_as_other_chunks_are(proxy, upstream, plugin, path):
     reads_json = plugin(WANTS_ALL.replace("yield event", "event.json\n            yield event"))

@@ -152,13 +152,28 @@ def estimate_chunk(said: Any) -> int:
     return estimate_text(_text_in(said))
 
 
-def text_of_plain_delta(event: Json) -> str | None:
+class _BlockDelta(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    partial_json: str = ""
+
+
+_absent = [(name, None, None) for name in _MORE_THAN_A_DELTA]
+_members_of_delta: list[Any] = [("delta", str | _BlockDelta), ("type", str, ""), *_absent]
+_PlainDelta = msgspec.defstruct("_PlainDelta", _members_of_delta, gc=False)
+_plain_delta = msgspec.json.Decoder[Any](_PlainDelta).decode
+
+
+def text_of_plain_delta(data: bytes) -> str | None:
     """A short cut for most events of Responses and Messages, which hold one text and no counts."""
-    said = event.get("delta")
-    if type(said) is dict and len(said) == 2:
-        said = said.get("text") or said.get("thinking") or said.get("partial_json")
-    is_plain = type(said) is str and _MORE_THAN_A_DELTA.isdisjoint(event)
-    return said if is_plain and "audio" not in str(event.get("type")) else None
+    try:
+        event = _plain_delta(data)
+    except ValueError:
+        return None
+    said = event.delta
+    text: str = said if type(said) is str else said.text or said.thinking or said.partial_json
+    return None if "audio" in event.type else text
 
 
 def estimate_text(text: str) -> int:

@@ -149,7 +149,7 @@ class TokenMeter:
         stats = self._stats
         if not (stats.has_output and is_delta(event._event)):
             return False
-        if not (text := usage.text_of_plain_delta(event._peek())):
+        if not (text := usage.text_of_plain_delta(event._bytes or b"")):
             return False
         stats.estimated = True
         stats.output_tokens += (tokens := estimate_text(text))

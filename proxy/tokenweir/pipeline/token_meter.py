@@ -20,8 +20,6 @@ _LARGE_REPLY = 2**20
 
 
 class TokenMeter:
-    #: How many tokens fell in each of the histogram's buckets. Set at the first output.
-    _gaps: list[int]
     #: Tokens that a server has counted and not yet shown, as while it parses a tool call.
     _unshown = 0
 
@@ -30,13 +28,15 @@ class TokenMeter:
         self._exchange = exchange
         self.saw_error = False
         self._progress = Progress()
+        #: How many tokens fell in each of the histogram's buckets. Empty until the first output.
+        self._gaps: list[int] = []
 
     @property
     def gaps(self) -> Buckets | None:
         """The time before each token but those of the first chunk."""
-        if (stats := self._stats).ttft is None:
+        if not self._gaps:
             return None
-        gaps = Buckets(TOKEN_GAPS)
+        stats, gaps = self._stats, Buckets(TOKEN_GAPS)
         gaps.counts, gaps.total = self._gaps, stats._last_output_at - stats._first_output_at
         return gaps
 
@@ -180,7 +180,7 @@ class TokenMeter:
     def _time_output(self, now: float, tokens: int) -> None:
         stats = self._stats
         tokens, self._unshown = tokens + self._unshown, 0
-        if stats.ttft is None:
+        if not self._gaps:
             stats.ttft, stats._first_output_at = now - stats._started, now
             stats._first_chunk_tokens = stats.output_tokens
             self._gaps = [0] * (len(TOKEN_GAPS) + 1)

@@ -32,9 +32,6 @@ class FilterFields:
     keep: ByEndpoint = field(default_factory=list)
     drop: ByEndpoint = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self._key = ("filter_fields", id(self))
-
     @hookimpl
     def on_request(self, exchange: Exchange) -> None:
         self._requested(exchange)
@@ -82,11 +79,12 @@ class FilterFields:
 
     def _requested(self, exchange: Exchange) -> list[str]:
         # Looked for in every hook: an earlier plugin may have answered before our on_request.
-        body, state = exchange.body, exchange.state
+        key, body, state = ("filter_fields", id(self)), exchange.body, exchange.state
         for name in _REQUEST_FIELDS:
             if name in body:
-                state[self._key] = state.get(self._key, []) + _checked(name, body.pop(name))
-        return state.get(self._key, []) if state else []
+                state[key] = state.get(key, []) + _checked(name, body.pop(name))
+        requested: list[str] = state.get(key, [])
+        return requested
 
 
 async def _filter_whole(filters: list["_Filter"], reply: Reply) -> None:

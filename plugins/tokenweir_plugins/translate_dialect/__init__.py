@@ -30,8 +30,8 @@ class TranslateDialect:
     @hookimpl(trylast=True)
     async def on_forward(self, exchange: Exchange) -> None:
         body, backend = exchange.body, exchange.backend
-        if (endpoint := exchange.endpoint) == "native":
-            endpoint = "completions"  # For this purpose, llama.cpp's own is a form of that.
+        # What llama.cpp has as its native endpoints is, for this purpose, a form of completions.
+        endpoint = "completions" if exchange.endpoint == "native" else exchange.endpoint
         if backend is None:
             return
         if backend.is_translated:
@@ -40,18 +40,16 @@ class TranslateDialect:
                     functools.partial(_adapt, backend, "chat")
                 )
             return
-        if body.get("continue_final_message") and exchange.client_endpoint == "messages":
+        if exchange.client_endpoint == "messages" and body.get("continue_final_message"):
             await _check_prefill(backend)
-        is_messages = endpoint == "messages" or (
-            endpoint != "chat" and exchange.path.endswith("/messages/count_tokens")
-        )
+        is_messages = endpoint == "messages" or exchange.path.endswith("/messages/count_tokens")
         if (
             is_messages
             and (stripped := without_billing_line(body)) is not body
             and await backend.identify(insist=False) in _SELF_HOSTED
         ):
             exchange.body = body = stripped
-        if _depends_on_server(body, endpoint) and exchange.generates:
+        if exchange.generates and _depends_on_server(body, endpoint):
             await _adapt(backend, endpoint, body)
 
 

@@ -1,6 +1,5 @@
 import asyncio
 import math
-from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -52,18 +51,15 @@ class Validate:
             self._checks[path] = [SchemaCheck("limits", schema)]
 
     @hookimpl
-    def on_request(self, exchange: Exchange) -> Coroutine[Any, Any, None]:
+    async def on_request(self, exchange: Exchange) -> None:
         endpoint = openai_endpoint(exchange)
         if endpoint in ("responses", "tokenize"):
             endpoint = next(filter(exchange.path.lower().endswith, _PARTIAL), endpoint)
         if exchange.client_endpoint == exchange.endpoint:
-            return self._check(endpoint, exchange.body)
-        return self._check_translated(endpoint, exchange)
-
-    async def _check_translated(self, endpoint: str, exchange: Exchange) -> None:
+            return await self._check(endpoint, exchange.body)
         if self._judges_clients_body and (sent := TranslationEdits.of(exchange).client_body):
             await self._check(exchange.client_endpoint, sent)
-        await self._for_translations._check(endpoint, exchange.body)
+        return await self._for_translations._check(endpoint, exchange.body)
 
     async def _check(self, endpoint: str, body: dict[str, Any]) -> None:
         checks = self._checks.get(endpoint)
@@ -77,8 +73,7 @@ class Validate:
         if isinstance(body.get("nvext"), dict):
             _refuse_nan(body["nvext"], "nvext.")
         if endpoint == "chat":
-            if "tool_choice" in body:
-                _check_tool_choice(body)
+            _check_tool_choice(body)
             if body.get("top_logprobs") and not body.get("logprobs"):
                 _refuse("top_logprobs", "needs logprobs to be true")
         elif endpoint == "completions":
@@ -116,7 +111,7 @@ def _refuse_nan(fields: dict[str, Any], prefix: str) -> None:
 
 
 def _check_tool_choice(body: dict[str, Any]) -> None:
-    choice = body["tool_choice"]
+    choice = body.get("tool_choice")
     is_named = isinstance(choice, dict) and choice.get("type") in ("function", None)
     if choice != "required" and not is_named:
         return

@@ -34,7 +34,8 @@ def has_side_effects(body: dict[str, Any]) -> bool:
 
 def _any_may_act(tools: Any) -> bool:
     for tool in tools if isinstance(tools, list) else ():
-        if not isinstance(tool, dict) or (kind := tool.get("type")) == "function" or kind is None:
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if kind is None or kind == "function":
             continue
         if kind == "shell":
             place = tool.get("environment")

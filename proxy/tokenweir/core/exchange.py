@@ -45,18 +45,10 @@ class Stats:
     has_output: bool = False
     #: From the request's arrival to the first chunk with output. None for whole replies.
     ttft: float | None = None
+    #: The mean time for each token after the first chunk.
+    itl: float | None = None
     _started: float = field(default_factory=time.monotonic, repr=False)
     _ended: float | None = field(default=None, repr=False)
-    _first_chunk_tokens: int = field(default=0, repr=False)
-    _first_output_at: float = field(default=0.0, repr=False)
-    _last_output_at: float = field(default=0.0, repr=False)
-
-    @property
-    def itl(self) -> float | None:
-        """The mean time for each token after the first chunk."""
-        if self.ttft is None or (later := self.output_tokens - self._first_chunk_tokens) <= 0:
-            return None
-        return (self._last_output_at - self._first_output_at) / later
 
     @property
     def duration(self) -> float:

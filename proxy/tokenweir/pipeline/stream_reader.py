@@ -84,25 +84,20 @@ class StreamReader:
                 if not (is_bypassed and meter.see_delta(frame, now)):
                     return frame
                 writer.put_frame(frame)
-            elif is_bypassed and (
-                line := extra_usage.hide_in_token(frame) if extra_usage else frame
-            ):
-                if meter.see_token(frame, now, True) is None:
-                    return Event._from_line(frame)
-                writer.put_token(line)
             else:
-                return self._for_chain(frame)
+                line = extra_usage.hide_in_token(frame) if extra_usage else frame
+                choice = meter.see_token(frame, now, is_bypassed and line is not None)
+                if choice is None:
+                    return Event._from_line(frame)
+                if line is None:
+                    assert extra_usage is not None
+                    extra_usage.hide(event := Event._from_line(frame, choice))
+                    return event
+                if not is_bypassed:
+                    return Event._from_line(line, choice)
+                writer.put_token(line)
             if comments:
                 for comment in comments:
                     if text := comment():
                         writer.put_comment(text)
         return None
-
-    def _for_chain(self, line: bytes) -> Event:
-        choice, extra_usage = self._meter.see_token(line, self.read_at, False), self._extra_usage
-        if choice is None or extra_usage is None:
-            return Event._from_line(line, choice)
-        if hidden := extra_usage.hide_in_token(line):
-            return Event._from_line(hidden, choice)
-        extra_usage.hide(event := Event._from_line(line, choice))
-        return event

@@ -1,13 +1,11 @@
 """Measure a reply as it passes: its tokens, its timing, and whether it came to a proper end."""
 
-from bisect import bisect_left
-
 from tokenweir.apis import chat, usage
 from tokenweir.apis.chat import glance
 from tokenweir.apis.deltas import Progress, is_delta
 from tokenweir.apis.prompts import choices_for_all_prompts
 from tokenweir.apis.shapes import api_of, carries_output
-from tokenweir.apis.usage import BYTES_PER_TOKEN, SEVERAL_TOKENS, Counts, Json, estimate_text
+from tokenweir.apis.usage import BYTES_PER_TOKEN, SEVERAL_TOKENS, Counts, estimate_text
 from tokenweir.core.exchange import Exchange
 from tokenweir.core.reply import Reply
 from tokenweir.net.event import Event
@@ -20,25 +18,15 @@ _LARGE_REPLY = 2**20
 
 
 class TokenMeter:
-    #: Tokens that a server has counted and not yet shown, as while it parses a tool call.
-    _unshown = 0
-
     def __init__(self, exchange: Exchange) -> None:
         self._stats = exchange.stats
         self._exchange = exchange
         self.saw_error = False
+        self.gaps: Buckets | None = None
         self._progress = Progress()
-        #: How many tokens fell in each of the histogram's buckets. Empty until the first output.
-        self._gaps: list[int] = []
-
-    @property
-    def gaps(self) -> Buckets | None:
-        """The time before each token but those of the first chunk."""
-        if not self._gaps:
-            return None
-        stats, gaps = self._stats, Buckets(TOKEN_GAPS)
-        gaps.counts, gaps.total = self._gaps, stats._last_output_at - stats._first_output_at
-        return gaps
+        self._last_output_at = 0.0
+        self._timed_tokens = 0
+        self._first_chunk_tokens = 0
 
     def is_complete(self, end_was_marked: bool) -> bool:
         """Whether a stream that has ended without `[DONE]` is a finished one.
@@ -119,30 +107,25 @@ class TokenMeter:
         progress.last_choice = index
         stats = self._stats
         stats.estimated = True
-        if chunk.usage or chunk.timings or len(text) >= SEVERAL_TOKENS:
-            self._count_chunk(text, chunk.usage, chunk.timings, now)
-        else:
-            stats.output_tokens += 1
-            if now is stats._last_output_at:  # It came in the same read as the last.
-                self._gaps[0] += 1
-            else:
-                self._gaps[bisect_left(TOKEN_GAPS, now - stats._last_output_at)] += 1
-                stats._last_output_at = now
-        return index
-
-    def _count_chunk(self, text: str, used: Json | None, timings: Json | None, now: float) -> None:
-        stats, progress = self._stats, self._progress
-        before = stats.output_tokens
-        if used and stats.input_tokens and (tokens := usage.running_output(used)):
-            progress.tokens_by_choice[progress.last_choice] = tokens
+        stats.output_tokens = total = stats.output_tokens + 1
+        if chunk.usage and stats.input_tokens and (tokens := usage.running_output(chunk.usage)):
+            progress.tokens_by_choice[index] = tokens
             stats.output_tokens, stats.estimated = sum(progress.tokens_by_choice.values()), False
-        elif used or timings:
-            stats.output_tokens += 1
-            counts = {"usage": used, "timings": timings} if timings else {"usage": used}
-            self._take_counts(chat.counts_beside_choice(counts, progress))
-        else:
-            stats.output_tokens += estimate_text(text)
-        self._time_output(now, stats.output_tokens - before)
+        elif chunk.usage or chunk.timings:
+            timings = {"timings": chunk.timings} if chunk.timings else {}
+            self._take_counts(
+                chat.counts_beside_choice({"usage": chunk.usage, **timings}, progress)
+            )
+        elif len(text) >= SEVERAL_TOKENS:
+            stats.output_tokens += estimate_text(text) - 1
+        elif now is self._last_output_at and (gaps := self.gaps):
+            # It came in the same read as the last, so its gap is zero.
+            gaps.counts[0] += 1
+            self._timed_tokens = total
+            stats.itl = gaps.total / (total - self._first_chunk_tokens or 1)
+            return index
+        self._time_output(now)
+        return index
 
     def see_delta(self, event: Event, now: float) -> bool:
         """As `see_token`, for the APIs whose events are named."""
@@ -152,8 +135,8 @@ class TokenMeter:
         if not (text := usage.text_of_plain_delta(event._bytes or b"")):
             return False
         stats.estimated = True
-        stats.output_tokens += (tokens := estimate_text(text))
-        self._time_output(now, tokens)
+        stats.output_tokens += estimate_text(text)
+        self._time_output(now)
         return True
 
     def see_event(self, event: Event, now: float) -> None:
@@ -164,7 +147,6 @@ class TokenMeter:
             reader = api if api.recognises(json) else api_of(json)
             output, counts = reader.follow(json, self._progress)
         stats = self._stats
-        before = stats.output_tokens
         if output:
             stats.has_output = stats.estimated = True
             stats.output_tokens += output
@@ -173,20 +155,21 @@ class TokenMeter:
         if counts is not None:
             self._take_counts(counts)
         if output:
-            self._time_output(now, stats.output_tokens - before)
-        else:
-            self._unshown += stats.output_tokens - before
+            self._time_output(now)
 
-    def _time_output(self, now: float, tokens: int) -> None:
-        stats = self._stats
-        tokens, self._unshown = tokens + self._unshown, 0
-        if not self._gaps:
-            stats.ttft, stats._first_output_at = now - stats._started, now
-            stats._first_chunk_tokens = stats.output_tokens
-            self._gaps = [0] * (len(TOKEN_GAPS) + 1)
-        elif tokens > 0:
-            self._gaps[bisect_left(TOKEN_GAPS, (now - stats._last_output_at) / tokens)] += tokens
-        stats._last_output_at = now
+    def _time_output(self, now: float) -> None:
+        stats, gaps = self._stats, self.gaps
+        total = stats.output_tokens
+        if gaps is None:
+            stats.ttft = now - stats._started
+            self._first_chunk_tokens = total
+            self.gaps = Buckets(TOKEN_GAPS)
+        elif total > self._timed_tokens:
+            gaps.add(now - self._last_output_at, total - self._timed_tokens)
+            if total > self._first_chunk_tokens:
+                stats.itl = gaps.total / (total - self._first_chunk_tokens)
+        self._last_output_at = now
+        self._timed_tokens = total
 
     def _take_counts(self, reported: Counts) -> None:
         stats, progress = self._stats, self._progress
@@ -197,6 +180,8 @@ class TokenMeter:
         if reported.is_of_choice:
             progress.tokens_by_choice[progress.last_choice] = tokens
             tokens = sum(progress.tokens_by_choice.values())
+        elif stats.estimated and self.gaps and tokens > self._first_chunk_tokens:
+            stats.itl = self.gaps.total / (tokens - self._first_chunk_tokens)
         stats.output_tokens = tokens
         stats.estimated = False
 

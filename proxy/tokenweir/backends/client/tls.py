@@ -3,7 +3,9 @@
 import contextlib
 import ssl
 
-_PIECE = _SENT_AT_ONCE = 64 * 1024
+_PIECE = 64 * 1024
+# A socket takes a request up to this size at once, whether or not the server reads it.
+_SENT_AT_ONCE = 64 * 1024
 
 
 def may_be_unsent(size: int, status: int) -> bool:

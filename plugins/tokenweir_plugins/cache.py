@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import translate
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 from cachetools import TTLCache
 
 from tokenweir import (
@@ -202,7 +203,7 @@ class Cache:
             exchange.query,
             {name: exchange.body[name] for name in asked},
         ]
-        return hashlib.sha256(json.dumps([client, request]).encode()).digest()
+        return hashlib.sha256(_encoded([client, request])).digest()
 
     def _headers(self, exchange: Exchange) -> list[tuple[str, str]]:
         pairs = [(name.lower(), str(value)) for name, value in exchange.headers.items()]
@@ -213,6 +214,14 @@ class Cache:
     def _report(self, exchange: Exchange, result: str) -> None:
         exchange.response_headers["X-Cache"] = result
         self._lookups.labels(result).inc()
+
+
+def _encoded(value: Any) -> bytes:
+    """MessagePack escapes nothing, so it is far quicker on an agent's long prompt."""
+    try:
+        return msgspec.msgpack.encode(value)
+    except (TypeError, ValueError, OverflowError):  # NaN, a lone surrogate or a huge integer.
+        return json.dumps(value).encode()
 
 
 def _is_finished(exchange: Exchange, reply: Any) -> bool:

@@ -74,6 +74,17 @@ def test_the_match_is_exact():
         assert verdict(rig.send(conversation="c1")) == "bypass"
 
 
+async def test_values_that_only_some_encoders_take_are_matched_exactly(proxy, upstream):
+    values = ["null", "NaN", "Infinity", "-Infinity", "1", "1.0", r'"\ud800"', r'"\ud801"', '"?"']
+    values += [str(10**30), str(10**30 + 1)]
+    client, as_json = await proxy([ALWAYS]), {"Content-Type": "application/json"}
+    for expected in ("miss", "hit"):
+        for value in values:
+            body = f'{{"messages":[],"x":{value}}}'
+            result = await client.send("POST", "/v1/chat/completions", data=body, headers=as_json)
+            assert result.headers["X-Cache"] == expected, value
+
+
 class DropsCredentials:
     @hookimpl
     def on_request(self, exchange):
